@@ -1,0 +1,169 @@
+"""The base class of every manifold."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import torch
+
+from . import _ops as ops
+from ._geometry import Geometry
+from ._geoopt import geoopt
+
+__all__ = ["Manifold"]
+
+Tensor = torch.Tensor
+Size = int | Sequence[int]
+Verdict = tuple[bool, str | None]
+Method = TypeVar("Method", bound=Callable[..., Any])
+
+
+class Manifold(geoopt.Manifold):
+    """geoopt's manifold protocol, plus what a sampler needs.
+
+    A subclass sets `name` and `ndim` (the number of axes that one point fills) and defines `projx`,
+    `proju`, `egrad2rgrad`, `inner` and `geodesic_flow`. The rest has defaults. `random_tangent` must
+    be redefined unless the metric is that of the surrounding space.
+
+    Attributes:
+        compact: Whether the manifold is bounded. Weight decay does nothing on one that is.
+        supports_complex: Whether points may be complex.
+    """
+
+    name: Any = "Manifold"
+    ndim: Any
+    reversible: Any = False
+    compact = False
+    supports_complex = False
+
+    def __init_subclass__(cls, **kwargs: Any) -> None:
+        super().__init_subclass__(**kwargs)
+        if cls.__module__.startswith(f"{__package__}."):
+            torch.serialization.add_safe_globals([cls])
+
+    def geodesic_flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
+        """Position and velocity after time `t` on the geodesic that leaves `x` with velocity `v`."""
+        raise NotImplementedError(f"{self.name} has no geodesic_flow")
+
+    def expmap(self, x: Tensor, u: Tensor) -> Tensor:
+        """The end of the geodesic that leaves `x` with velocity `u`, after unit time."""
+        return self.geodesic_flow(x, u, 1.0)[0]
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        """A point that agrees with `expmap(x, u)` to first order: an optimiser's step."""
+        return self.expmap(x, u)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        """Carry the tangent vector `v` from `x` to `y`."""
+        return self.proju(y, v)
+
+    def norm(self, x: Tensor, u: Tensor, *, keepdim: bool = False) -> Tensor:
+        """The length of a tangent vector. Its gradient at zero is zero."""
+        return ops.root(self.inner(x, u, keepdim=keepdim).clamp_min(0))
+
+    def random_tangent(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
+        """A standard Gaussian tangent vector at each point of `x`, under the metric."""
+        return self.proju(x, standard_normal_like(x, generator))
+
+    def random(
+        self,
+        *size: Size,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Random points: Gaussian coordinates, projected. They are uniform on the sphere and Stiefel."""
+        noise = torch.randn(self._shape(size), dtype=dtype, device=device, generator=generator)
+        return self._attach(self.projx(noise))
+
+    def _geometry(self, x: Tensor) -> Geometry | None:
+        """Bare formulas for points like `x`, if the manifold has them."""
+        return None
+
+    def _outward(self, x: Tensor) -> Tensor | None:
+        """The gradient of half the squared distance from the origin, for weight decay."""
+        if self.compact:
+            return None
+        return -self.logmap(x, self.origin(x.shape[x.dim() - self.ndim :], dtype=x.dtype, device=x.device))
+
+    def _shape(self, size: Sequence[Size]) -> tuple[int, ...]:
+        """The shape meant by `f(2, 3)` or `f((2, 3))`, checked."""
+        shape = geoopt.utils.size2shape(*size)
+        self._assert_check_shape(shape, "size")
+        return tuple(shape)
+
+    def _attach(self, x: Tensor) -> Tensor:
+        check_dtype(self, x.dtype)
+        return geoopt.ManifoldTensor(x, manifold=self)
+
+    def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
+        if len(shape) < self.ndim or 0 in shape[len(shape) - self.ndim :]:
+            return (
+                False,
+                f"a point on {self.name} fills {self.ndim} axes, but {name} has shape {tuple(shape)}",
+            )
+        return True, None
+
+    def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
+        return close(x, self.projx(x), atol, rtol, "x differs from its projection")
+
+    def _check_vector_on_tangent(
+        self, x: Tensor, u: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5
+    ) -> Verdict:
+        # Rounding leaves a normal part in proportion to the whole vector, not to each coordinate.
+        gap = ops.peak(u - self.proju(x, u), self.ndim)
+        if bool((gap <= atol + rtol * ops.peak(u, self.ndim)).all()):
+            return True, None
+        return False, f"u has a normal component of {gap.max().item():.3g}"
+
+
+def close(actual: Tensor, expected: Tensor, atol: float, rtol: float, fault: str) -> Verdict:
+    """A membership verdict that says by how much it fails."""
+    gap = (actual - expected).abs()
+    if bool((gap <= atol + rtol * expected.abs()).all()):
+        return True, None
+    return False, f"{fault} by {gap.max().item():.3g}"
+
+
+def standard_normal_like(x: Tensor, generator: torch.Generator | None) -> Tensor:
+    """Noise of unit variance in each real coordinate."""
+    noise = torch.randn(x.shape, dtype=x.dtype, device=x.device, generator=generator)
+    return noise * 2**0.5 if x.is_complex() else noise
+
+
+def check_dtype(manifold: geoopt.Manifold, dtype: torch.dtype) -> None:
+    """Refuse integer points, and complex ones where they have no meaning."""
+    # geoopt does not say which of its manifolds are complex; those that are check for themselves.
+    complex_allowed = getattr(manifold, "supports_complex", None)
+    if complex_allowed is None:
+        complex_allowed = isinstance(manifold, geoopt.Euclidean | geoopt.UpperHalf | geoopt.BoundedDomain)
+    if not (dtype.is_floating_point or (dtype.is_complex and complex_allowed)):
+        raise TypeError(f"points on {manifold.name} cannot be {dtype}; use torch.float32 or torch.float64")
+
+
+def result_dtype(manifold: geoopt.Manifold, tensors: Sequence[Tensor]) -> torch.dtype:
+    """The common dtype of the operands, and no less than float32."""
+    dtype = torch.float32
+    for tensor in tensors:
+        check_dtype(manifold, tensor.dtype)
+        dtype = torch.promote_types(dtype, tensor.dtype)
+    return dtype
+
+
+def full_precision(method: Method) -> Method:
+    """Give a method tensors of one dtype, float32 at least, and keep autocast out of it."""
+
+    @functools.wraps(method)
+    def wrapper(self: Manifold, *args: Any, **kwargs: Any) -> Any:
+        tensors = [a for a in (*args, *kwargs.values()) if isinstance(a, Tensor)]
+        self._assert_check_shape(tensors[0].shape, "x")
+        dtype = result_dtype(self, tensors)
+        args = tuple(a.to(dtype) if isinstance(a, Tensor) else a for a in args)
+        kwargs = {name: a.to(dtype) if isinstance(a, Tensor) else a for name, a in kwargs.items()}
+        device = tensors[0].device.type
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return method(self, *args, **kwargs)
+        with torch.autocast(device, enabled=False):
+            return method(self, *args, **kwargs)
+
+    return cast(Method, wrapper)

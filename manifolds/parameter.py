@@ -1,0 +1,79 @@
+"""A parameter that knows its manifold."""
+
+import copy
+from typing import Any
+
+import torch
+
+from ._compat import native
+from ._geoopt import geoopt
+from .base import Tensor, check_dtype
+from .euclidean import Euclidean
+
+__all__ = ["ManifoldParameter", "ManifoldTensor"]
+
+ManifoldTensor = geoopt.ManifoldTensor
+
+
+class ManifoldParameter(geoopt.ManifoldParameter):
+    """A `torch.nn.Parameter` whose trailing axes are points on a manifold.
+
+    Args:
+        data: The starting points. If they are not yet on the manifold, call `proj_()`.
+        manifold: By default that of `data`, or else flat space.
+        requires_grad: As for any parameter.
+
+    Example:
+        >>> from manifolds import Sphere
+        >>> x = ManifoldParameter(torch.tensor([3.0, 4.0]), manifold=Sphere()).proj_()
+        >>> x.detach()
+        tensor([0.6000, 0.8000])
+    """
+
+    def __new__(
+        cls, data: Any = None, manifold: geoopt.Manifold | None = None, requires_grad: bool = True
+    ) -> "ManifoldParameter":
+        if manifold is None:
+            manifold = getattr(data, "manifold", None) or Euclidean()
+        check_manifold_type(manifold)
+        data = torch.empty(0) if data is None else torch.as_tensor(data)
+        check_dtype(native(manifold), data.dtype)
+        manifold._assert_check_shape(data.shape, "data")
+        parameter = Tensor._make_subclass(cls, data.detach(), requires_grad)
+        parameter.manifold = manifold
+        return parameter
+
+    def proj_(self) -> "ManifoldParameter":
+        """Move every point to the nearest one on the manifold, in place."""
+        manifold = native(self.manifold)
+        check_precision(manifold, self.dtype, "this parameter")
+        with torch.no_grad():
+            self.copy_(manifold.projx(self.detach()))
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ManifoldParameter":
+        if id(self) not in memo:
+            manifold = copy.deepcopy(self.manifold, memo)
+            memo[id(self)] = type(self)(self.detach().clone(), manifold, self.requires_grad)
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.detach(), self.manifold, self.requires_grad)
+
+
+torch.serialization.add_safe_globals([ManifoldParameter])
+
+
+def check_manifold_type(manifold: Any) -> None:
+    if not isinstance(manifold, geoopt.Manifold):
+        hint = f"; did you mean {manifold.__name__}()?" if isinstance(manifold, type) else ""
+        raise TypeError(f"manifold must be a Manifold such as Sphere(), got {manifold!r}{hint}")
+
+
+def check_precision(manifold: geoopt.Manifold, dtype: torch.dtype, name: str) -> None:
+    """Refuse to store curved points in a dtype too coarse to keep them on their manifold."""
+    if torch.finfo(dtype).bits < 32 and not isinstance(manifold, Euclidean):
+        raise TypeError(
+            f"{name} is {dtype}, which is too coarse to stay on {manifold.name}; "
+            "keep it in torch.float32 and use autocast for the rest"
+        )

@@ -1,7 +1,4 @@
-"""What is wrong with a trace, in sentences that say what to try.
-
-The limits on R-hat and ESS are those of Vehtari et al. (2021), arXiv:1903.08008.
-"""
+"""What is wrong with a trace, in sentences that say what to try."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ def describe(manifold: geoopt.Manifold) -> dict[str, Any]:
     """How to rebuild `manifold`; only its name, if the description would not give the same manifold."""
     try:
         description = _constructor_call(manifold)
-        if _same(rebuild(description), manifold):
+        if _outline(rebuild(description)) == _outline(_owner(manifold)):
             return description
     except (AttributeError, TypeError, ValueError, RuntimeError):
         pass
@@ -37,14 +37,13 @@ def rebuild(description: dict[str, Any]) -> geoopt.Manifold:
     factors = [(rebuild(factor), tuple(shape)) for factor, shape in description["factors"]]
     options = {k: rebuild(v) if isinstance(v, dict) else v for k, v in description["options"].items()}
     manifold = kind(*factors, **options)
-    # Copy the stored tensors too: a constructor may round a learned curvature, or change its dtype.
-    for name, tensor in manifold.state_dict(keep_vars=True).items():
-        if name in description["state"] and isinstance(tensor, torch.Tensor):
-            tensor.data = description["state"][name].clone()
+    # A constructor may round a learned curvature, or change its dtype.
+    manifold.load_state_dict(description["state"], assign=True)
     return manifold
 
 
 def _constructor_call(manifold: geoopt.Manifold) -> dict[str, Any]:
+    manifold = _owner(manifold)
     kind = type(manifold)
     library = next((k for k, v in _LIBRARIES.items() if getattr(v, kind.__name__, None) is kind), None)
     factors, options = [], {}
@@ -58,7 +57,7 @@ def _constructor_call(manifold: geoopt.Manifold) -> dict[str, Any]:
             options[name] = _constructor_call(manifold.base)
         elif hasattr(manifold, name):
             options[name] = _plain(getattr(manifold, name))
-    state = {k: v.cpu() for k, v in manifold.state_dict().items() if isinstance(v, torch.Tensor)}
+    state = {name: tensor.to("cpu", copy=True) for name, tensor in manifold.state_dict().items()}
     return {
         "library": library,
         "class": kind.__name__,
@@ -76,8 +75,10 @@ def _plain(value: Any) -> Any:
     return value
 
 
-def _same(first: geoopt.Manifold, second: geoopt.Manifold) -> bool:
-    def outline(manifold: geoopt.Manifold) -> tuple[list[tuple[type, Any]], list[str]]:
-        return [(type(m), getattr(m, "ndim", None)) for m in manifold.modules()], list(manifold.state_dict())
+def _owner(manifold: geoopt.Manifold) -> geoopt.Manifold:
+    """The geoopt manifold behind our twin of it."""
+    return getattr(manifold, "source", manifold)
 
-    return outline(first) == outline(second)
+
+def _outline(manifold: geoopt.Manifold) -> list[tuple[Any, ...]]:
+    return [(type(part), getattr(part, "ndim", None), repr(part)) for part in manifold.modules()]

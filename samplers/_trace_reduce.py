@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 
 import torch
 
+from manifolds._compat import native
 from manifolds._geoopt import geoopt
 
 _DRAWS_AT_ONCE = 256  # bounds the memory of a large model's intermediate values
@@ -38,4 +40,23 @@ def map_draws(
 def point_mean(points: torch.Tensor, manifold: geoopt.Manifold | None) -> torch.Tensor:
     """The mean along the first axis, on the manifold."""
     average = points.mean(0) if points.is_floating_point() or points.is_complex() else points.double().mean(0)
-    return average if manifold is None else manifold.projx(average)
+    if manifold is None:
+        return average
+    manifold = native(manifold)
+    try:
+        return _frechet_mean(manifold, points, manifold.projx(average))
+    except NotImplementedError:
+        return manifold.projx(average)
+
+
+def _frechet_mean(manifold: geoopt.Manifold, points: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
+    length, rate = math.inf, 1.0
+    for _ in range(200):
+        pull = manifold.logmap(mean, points).mean(0)
+        previous, length = length, float(manifold.norm(mean, pull).max())
+        if length >= previous:  # negative curvature makes a full step overshoot
+            rate /= 2
+        if rate < 1e-2 or length < torch.finfo(points.dtype).eps:
+            break
+        mean = manifold.expmap(mean, rate * pull)
+    return mean

@@ -203,7 +203,7 @@ class Trace:
             try:
                 if name not in chosen:
                     chosen[name] = _trace_manifolds.rebuild(description)
-            except (ValueError, TypeError) as error:
+            except (ValueError, TypeError, RuntimeError) as error:
                 raise ValueError(
                     f"{name!r} in {os.fspath(path)}: {error}. Pass manifolds={{{name!r}: ...}} with the "
                     "manifold, or with None to read the draws as flat."

@@ -1,0 +1,153 @@
+"""Laws of the distance from the centre of an isotropic distribution.
+
+Their normalisers are Bessel functions and alternating sums that overflow or cancel at large dimension
+or concentration. In a well-chosen variable u, though, each is a smooth bump on the real line whose place
+and width are known, and the trapezoid rule integrates such a bump to rounding error. A fixed rule is a
+few tensor operations with no branches, so it batches, traces and differentiates to any order.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+import numpy as np
+import torch
+from torch import Tensor
+
+# Nodes in widths from the peak, spreading out to reach the exponential tails of low dimensions.
+_STEP = 0.05
+_t = np.arange(-68, 69) * _STEP
+_LINE = torch.from_numpy(np.stack([3 * np.sinh(_t), np.log(3 * _STEP * np.cosh(_t))]))
+# The double-exponential rule for a half-line.
+_t = np.arange(-32, 43) / 10
+_HALF_LINE = torch.from_numpy(np.exp(_t - np.exp(-_t)) * np.stack([np.ones_like(_t), (1 + np.exp(-_t)) / 10]))
+
+
+def log_sphere_area(n: int) -> float:
+    """The log-volume of the unit vectors in n dimensions."""
+    return math.log(2) + n / 2 * math.log(math.pi) - math.lgamma(n / 2)
+
+
+def log_sinh(x: Tensor) -> Tensor:
+    """log sinh x for positive x, with no overflow."""
+    return x + torch.log(-0.5 * torch.expm1(-2 * x))
+
+
+class RadialLaw(ABC):
+    """A batch of laws on the line, in float64. Their tensors have a last axis for quadrature nodes."""
+
+    parameter: Tensor
+    peak: Tensor
+    width: Tensor | float
+
+    @abstractmethod
+    def log_density(self, u: Tensor) -> Tensor:
+        """The log-density up to the normaliser."""
+
+    @abstractmethod
+    def propose(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        """Candidates for rejection sampling, and the log of each one's chance of acceptance."""
+
+    def _quadrature(self) -> tuple[Tensor, Tensor]:
+        offsets, log_weights = _LINE.to(self.peak.device)
+        nodes = self.peak + self.width * offsets
+        return nodes, self.log_density(nodes) + log_weights
+
+    def log_normaliser(self) -> Tensor:
+        """The log of the integral of the density."""
+        log_width = self.width.log() if isinstance(self.width, Tensor) else math.log(self.width)
+        return (self._quadrature()[1].logsumexp(-1, keepdim=True) + log_width).squeeze(-1)
+
+    def nodes_and_probabilities(self) -> tuple[Tensor, Tensor]:
+        """A discrete law with the same expectations of smooth functions."""
+        nodes, log_masses = self._quadrature()
+        return nodes, log_masses.softmax(-1)
+
+    def rsample(self, shape: torch.Size) -> Tensor:
+        """Exact draws of shape `(*shape, 1)`, with first derivatives in the parameter."""
+        shape = torch.Size((*shape, 1))
+        with torch.no_grad():
+            u = self.peak.new_full(shape, math.nan)
+            # A parameter that is not finite would be refused for ever; its draws stay NaN.
+            waiting = self.peak.isfinite().expand(shape)
+            while waiting.any():
+                candidate, log_chance = self.propose(shape)
+                accepted = waiting & (torch.rand_like(u).log() < log_chance)
+                u = torch.where(accepted, candidate, u)
+                waiting = waiting & ~accepted
+        return u + self._implicit_shift(u) if self.parameter.requires_grad else u
+
+    def _implicit_shift(self, u: Tensor) -> Tensor:
+        """Zero, with the derivative that holds the mass of the tail beyond u fixed.
+
+        That is implicit reparameterisation: it needs no inverse of the distribution function.
+        """
+        offsets, weights = _HALF_LINE.to(u.device)
+        outward = torch.where(u < self.peak, -1.0, 1.0).double() * self.width
+        log_normaliser = self.log_normaliser().unsqueeze(-1)
+        log_height = (self.log_density(u) - log_normaliser).detach()
+        heights = (self.log_density(u + outward * offsets) - log_normaliser - log_height).exp()
+        tail = outward * (heights * weights).sum(-1, keepdim=True)
+        return tail - tail.detach()
+
+
+class PolarAngle(RadialLaw):
+    """The angle θ of a von Mises-Fisher draw from its mode, as u = log tan(θ/2).
+
+    Then cos θ = −tanh u, sin θ = sech u, and the density is exp(κ(cos θ − 1)) sech(u)^(n−1).
+    """
+
+    def __init__(self, concentration: Tensor, n: int) -> None:
+        self.parameter = concentration.double().unsqueeze(-1)
+        self.power = n - 1
+        self.peak = -0.5 * torch.asinh(self.parameter.detach() * (2 / self.power))
+        self.width = self.power**-0.5
+
+    def _log_sine(self, u: Tensor) -> Tensor:
+        return (math.log(2) - torch.logaddexp(u, -u)) * self.power
+
+    def log_density(self, u: Tensor) -> Tensor:
+        return self._log_sine(u) - 2 * self.parameter * torch.sigmoid(2 * u)
+
+    def propose(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        # Wood's (1994) envelope, which in u is the uniform law moved to the peak.
+        gamma = torch.distributions.Gamma(self.peak.new_tensor(self.power / 2), 1.0, validate_args=False)
+        shift = 0.5 * (gamma.sample(shape) / gamma.sample(shape)).log()
+        u = self.peak + shift
+        return u, self.log_density(u) - self.log_density(self.peak) - self._log_sine(shift)
+
+
+class HyperbolicRadius(RadialLaw):
+    """The distance r of a Riemannian normal draw from its mode at curvature −1, as u = log r.
+
+    The density of r is exp(−r²/2σ²) sinh(r)^(n−1).
+    """
+
+    def __init__(self, scale: Tensor, n: int) -> None:
+        self.parameter = scale.double().unsqueeze(-1)
+        self.power = n - 1
+        # The peak solves r² = σ²((n−1) r coth r + 1). Newton's method in r² descends to it from the root
+        # with r coth r replaced by its bound 1 + r.
+        variance = self.parameter.detach().square()
+        pull = self.power * variance
+        r = (pull + (pull.square() + 4 * n * variance).sqrt()) / 2
+        for _ in range(3):
+            safe = r.clamp_min(1e-3)  # the slope's two terms cancel below this, where it is constant
+            slope = 1 - pull * (1 / (safe * safe.tanh()) - safe.sinh() ** -2) / 2
+            r = (r.square() - (r.square() - pull * r / r.tanh() - variance) / slope).sqrt()
+        self.peak = r.log()
+        self.width = self.parameter.detach() / (r * (2 * slope).sqrt())
+
+    def log_density(self, u: Tensor) -> Tensor:
+        r = u.exp()
+        return u + self.power * log_sinh(r) - 0.5 * (r / self.parameter).square()
+
+    def propose(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
+        # log sinh lies under its tangent at the peak, which makes the envelope a Gaussian.
+        touch = self.peak.exp()
+        slope = 1 / touch.tanh()
+        noise = torch.randn(shape, dtype=touch.dtype, device=touch.device)
+        r = self.parameter * (self.power * slope * self.parameter + noise)
+        gap = log_sinh(r) - log_sinh(touch) - slope * (r - touch)
+        return r.log(), torch.where(r > 0, self.power * gap, -math.inf)

@@ -1,0 +1,98 @@
+"""The von Mises-Fisher distribution on the sphere."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+from torch.distributions import register_kl
+
+from ._base import FiniteSize, ManifoldDistribution, Shape, UnitVectors, broadcast_with, checked_location
+from ._radial import PolarAngle, log_sphere_area
+from ._uniform import UniformSphere
+
+
+class VonMisesFisher(ManifoldDistribution):
+    """The density proportional to exp(κ μ·x) on unit vectors, against the sphere's volume.
+
+    `log_prob` and `rsample` are differentiable in both parameters, and keep their accuracy at any
+    concentration and dimension.
+
+    Args:
+        loc: The mode μ: unit vectors of shape `(..., n)`, with n ≥ 2.
+        concentration: κ ≥ 0, one for each distribution: it broadcasts with `loc.shape[:-1]`.
+        validate_args: Whether to check the values of arguments, as in `torch.distributions`.
+    """
+
+    arg_constraints = {"loc": UnitVectors(), "concentration": FiniteSize(zero=True)}  # noqa: RUF012
+    support = UnitVectors()
+    _batched = ("loc", "concentration")
+
+    def __init__(
+        self, loc: Tensor, concentration: Tensor | float, *, validate_args: bool | None = None
+    ) -> None:
+        loc = checked_location(loc, 2)
+        # The normaliser is integrated once for each concentration given, however many modes share it.
+        self._concentration, batch_shape = broadcast_with("concentration", concentration, loc, loc.shape[:-1])
+        self.loc = loc.expand(*batch_shape, -1)
+        self.concentration = self._concentration.expand(batch_shape)
+        super().__init__(batch_shape, loc.shape[-1:], validate_args)
+
+    @property
+    def mode(self) -> Tensor:
+        """μ."""
+        return self.loc
+
+    @property
+    def mean(self) -> Tensor:
+        """E[x], which lies inside the sphere."""
+        return (1 - self._mean_versine()).to(self.loc.dtype).unsqueeze(-1) * self.loc
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        """The log-density at unit vectors of shape `(..., n)`."""
+        self._check_value(value)
+        # 1 − μ·x, without the cancellation that a large κ would magnify.
+        versine = 0.5 * (value - self.loc).square().sum(-1)
+        return self._log_height().to(versine.dtype) - self.concentration * versine
+
+    def entropy(self) -> Tensor:
+        """The entropy against the sphere's volume."""
+        entropy = self.concentration * self._mean_versine() - self._log_height()
+        return entropy.to(self.loc.dtype)
+
+    def rsample(self, sample_shape: Shape = ()) -> Tensor:
+        """Exact draws of shape `(*sample_shape, *batch_shape, n)`."""
+        shape = self._extended_shape(torch.Size(sample_shape))
+        u = self._angle().rsample(shape[:-1])
+        axis = _unit(self.loc.double())
+        across = torch.randn(shape, dtype=axis.dtype, device=axis.device)
+        across = _unit(across - (across * axis).sum(-1, keepdim=True) * axis)
+        return _unit(across / u.cosh() - axis * u.tanh()).to(self.loc.dtype)
+
+    def _angle(self) -> PolarAngle:
+        return PolarAngle(self._concentration, self.event_shape[0])
+
+    def _log_height(self) -> Tensor:
+        return -log_sphere_area(self.event_shape[0] - 1) - self._angle().log_normaliser()
+
+    def _mean_versine(self) -> Tensor:
+        u, probabilities = self._angle().nodes_and_probabilities()
+        return 2 * (probabilities * torch.sigmoid(2 * u)).sum(-1)
+
+
+def _unit(vector: Tensor) -> Tensor:
+    return vector / torch.linalg.vector_norm(vector, dim=-1, keepdim=True)
+
+
+@register_kl(VonMisesFisher, UniformSphere)
+def _kl_from_uniform(p: VonMisesFisher, q: UniformSphere) -> Tensor:
+    return -p.entropy() - q.log_prob(p.loc)
+
+
+@register_kl(VonMisesFisher, VonMisesFisher)
+def _kl(p: VonMisesFisher, q: VonMisesFisher) -> Tensor:
+    # E[1 − μ_q·x] under p, as a sum of terms that do not cancel.
+    apart, spread = 0.5 * (p.loc - q.loc).square().sum(-1), p._mean_versine()
+    heights = p._log_height() - q._log_height()
+    return (heights + q.concentration * (apart + spread - apart * spread) - p.concentration * spread).to(
+        p.loc.dtype
+    )

@@ -24,6 +24,11 @@ def radius_limit(dtype: torch.dtype) -> float:
     return 1 - torch.finfo(dtype).eps * (16 if dtype == torch.float64 else 4)
 
 
+def step_limit(dtype: torch.dtype) -> float:
+    """The √c·|x| at which an optimiser stops: further out, small steps would round to nothing."""
+    return 1 - 80 * torch.finfo(dtype).eps
+
+
 def margin(norm2: Value, c: Value) -> Value:
     """1 − c|x|², or NaN for a point outside the ball."""
     exact = 1 - c * norm2
@@ -44,6 +49,11 @@ def distance_slope(gap2: Value, a: Value, b: Value, c: Value) -> Value:
 class BallGeometry(VectorGeometry):
     c: Value
     limit: Value
+    step_limit: Value
+
+    @classmethod
+    def of(cls, c: Value, dtype: torch.dtype) -> "BallGeometry":
+        return cls(c, radius_limit(dtype), step_limit(dtype))
 
     def margin(self, x: Value) -> Value:
         return margin(ops.dot(x, x), self.c)
@@ -52,9 +62,11 @@ class BallGeometry(VectorGeometry):
         a = self.margin(x)
         return 4 / (a * a) * ops.dot(u, v)
 
+    def _clip(self, x: Value, limit: Value) -> Value:
+        return x * ops.sqrt(ops.shrink(self.c * ops.dot(x, x), limit * limit))
+
     def projx(self, x: Value) -> Value:
-        excess = self.c * ops.dot(x, x) * (1 / (self.limit * self.limit))
-        return x * (1 / ops.sqrt(ops.at_least(excess, 1.0)))
+        return self._clip(x, self.limit)
 
     def egrad2rgrad(self, x: Value, gradient: Value) -> Value:
         a = self.margin(x)
@@ -66,16 +78,23 @@ class BallGeometry(VectorGeometry):
     def outward(self, x: Value) -> Value:
         return self.margin(x) * self.logmap0(x)
 
-    def expmap(self, x: Value, u: Value) -> Value:
+    def _geodesic_end(self, x: Value, u: Value) -> Value:
         a = self.margin(x)
         inverse = 1 / a
         half_length2 = self.c * ops.dot(u, u) * (inverse * inverse)
         tanhc, sech2 = ops.tanhc_sech2(half_length2)
         w = (tanhc * inverse) * u
         scale = a / (a * sech2 + self.c * ops.dot(x + w, x + w))
-        return self.projx(x + scale * (w + (tanhc * tanhc * half_length2) * x))
+        return x + scale * (w + (tanhc * tanhc * half_length2) * x)
 
-    retr = expmap
+    def expmap(self, x: Value, u: Value) -> Value:
+        return self.projx(self._geodesic_end(x, u))
+
+    def retr(self, x: Value, u: Value) -> Value:
+        # A point that was put well beyond the step limit is not dragged back to it.
+        a = self.margin(x)
+        beyond = ops.where(a < 1 - self.step_limit, ops.sign(a), 0.0)
+        return self._clip(self._geodesic_end(x, u), self.step_limit + beyond * (self.limit - self.step_limit))
 
     def flow(self, x: Value, v: Value, t: Value) -> tuple[Value, Value]:
         y = self.expmap(x, t * v)

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from ._ball_geometry import BallGeometry, radius_limit
+from ._ball_geometry import BallGeometry
 from ._geometry import wide_dtype
 from ._geoopt import geoopt
 from .ball import PoincareBall
@@ -26,7 +26,7 @@ class _BorrowedBall(PoincareBall):
         return self.source.c
 
     def _geometry(self, x: Tensor) -> BallGeometry:
-        return BallGeometry(self.c.to(x.device, wide_dtype(x)), radius_limit(x.dtype))
+        return BallGeometry.of(self.c.to(x.device, wide_dtype(x)), x.dtype)
 
     def extra_repr(self) -> str:
         return f"c={self.c.item():g}"

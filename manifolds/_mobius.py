@@ -4,7 +4,6 @@ They follow Ganea, Bécigneul and Hofmann, "Hyperbolic Neural Networks" (2018). 
 a result unclipped, so that rounding may put it on the boundary.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,7 +19,7 @@ class MobiusOperations(VectorManifold):
     def _point(self, formula: Callable[..., Tensor], *operands: Tensor, dim: int, project: bool) -> Tensor:
         if project:
             return self._evaluate(formula, *operands, dim=dim)
-        return self._evaluate(formula, *operands, dim=dim, limit=math.inf)
+        return self._evaluate(formula, *operands, dim=dim, limit=2.0)
 
     def lambda_x(self, x: Tensor, *, dim: int = -1, keepdim: bool = False) -> Tensor:
         """The conformal factor 2 / (1 − c|x|²)."""

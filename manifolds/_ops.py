@@ -90,7 +90,7 @@ def ratio(numerator: Value, denominator: Value) -> Value:
 
 def shrink(size: Value, limit: Value) -> Value:
     """The factor that brings `size` down to `limit`: exactly 1 for a size within it."""
-    return limit / at_least(size, limit)
+    return where(size <= limit, 1.0, limit / at_least(size, limit))
 
 
 def sinc_cos(square: Value) -> tuple[Value, Value]:

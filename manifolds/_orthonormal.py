@@ -55,17 +55,35 @@ def polar_factor(y: Tensor) -> Tensor:
     Newton's iteration with Frobenius scaling stands in for the SVD, whose gradient is infinite at
     repeated singular values: that is, at every point of the manifold.
     """
+    if _is_nearly_orthonormal(y):
+        return _polish(y)
     q, r = torch.linalg.qr(y)
     return q @ _unitary_factor(r.to(wide_dtype(r))).to(q.dtype)
 
 
 def nearest_orthonormal(y: Tensor) -> Tensor:
     """`polar_factor` for any matrix. Where the rank falls short, one of the nearest is chosen."""
+    if _is_nearly_orthonormal(y):
+        return _polish(y)
     q, r = torch.linalg.qr(ops.ratio(y, ops.peak(y.detach(), 2)))
     r = r.to(wide_dtype(r))
     left, values, right = torch.linalg.svd(r.detach())
     lift = (torch.finfo(values.dtype).eps ** 0.75 - values).clamp_min(0)
     return q @ _unitary_factor(r + (left * lift.unsqueeze(-2)) @ right).to(q.dtype)
+
+
+def _is_nearly_orthonormal(y: Tensor) -> bool:
+    if not is_eager_cpu(y) or y.numel() == 0:
+        return False
+    gram = (y.mH @ y).detach()
+    return torch.linalg.matrix_norm(gram - identity_like(gram)).max().item() <= 0.1
+
+
+def _polish(y: Tensor) -> Tensor:
+    """Newton-Schulz steps, each of which squares the error: four take 0.1 below rounding."""
+    for _ in range(4):
+        y = 1.5 * y - 0.5 * (y @ (y.mH @ y))
+    return y
 
 
 def _unitary_factor(square: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from . import _ops as ops
-from ._ball_geometry import BallGeometry, radius_limit
+from ._ball_geometry import BallGeometry
 from ._geometry import wide_dtype
 from ._mobius import MobiusOperations
 from .base import Size, Tensor, Verdict
@@ -17,9 +17,10 @@ __all__ = ["PoincareBall"]
 class PoincareBall(MobiusOperations):
     """Vectors of length below 1/√c, with the metric λ²⟨u, v⟩ where λ = 2 / (1 − c|x|²).
 
-    The curvature is −c, and an optimiser steps along exact geodesics. Results are clipped only as
-    far inside as their dtype needs: at c = 1, about 15 from the origin in float32 and 34 in float64.
-    Anything computed from a point outside the ball is NaN.
+    The curvature is −c. Results are clipped only as far inside as their dtype needs: at c = 1, about
+    15 from the origin in float32 and 34 in float64. `retr`, an optimiser's step, follows the exact
+    geodesic but stops at 12.2 (32.3), from where small steps can still bring a point back. Distances
+    and maps at a point outside the ball are NaN.
 
     Args:
         c: A positive number.
@@ -49,6 +50,11 @@ class PoincareBall(MobiusOperations):
         return c if self.log_scale is None else c * self.log_scale.to(c.dtype).exp()
 
     @property
+    def learnable(self) -> bool:
+        """Whether the curvature is a parameter."""
+        return self.log_scale is not None
+
+    @property
     def k(self) -> Tensor:
         """The sectional curvature, −c."""
         return -self.c
@@ -62,7 +68,7 @@ class PoincareBall(MobiusOperations):
         c: Any = self._c
         if self.log_scale is not None:
             c = c * self.log_scale.to(x.device, wide_dtype(x)).exp()
-        return BallGeometry(c, radius_limit(x.dtype))
+        return BallGeometry.of(c, x.dtype)
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
         """`x`, drawn back inside where it lies on or beyond the boundary."""

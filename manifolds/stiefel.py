@@ -20,15 +20,6 @@ _LONGEST_STEP = 1e4
 _LARGEST_FUSED = 300
 
 
-def _tangent_part(x: Value, u: Value) -> Value:
-    overlap = x.mH @ u
-    return u - x @ (0.5 * (overlap + overlap.mH))
-
-
-def _canonical_gradient(x: Value, gradient: Value) -> Value:
-    return gradient - x @ (gradient.mH @ x)
-
-
 def _cayley(x: Tensor, u: Tensor) -> Tensor:
     """Wen and Yin's (2013) curve, with its n×n solve reduced to p×p."""
     dtype, x, u = x.dtype, x.to(wide_dtype(x)), u.to(wide_dtype(u))
@@ -63,32 +54,48 @@ def _canonical_flow(x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Te
 
 @dataclass(frozen=True)
 class StiefelGeometry(Geometry):
-    """The embedded metric with the QR retraction."""
+    canonical: bool
+    retraction: str
 
     ndim = 2
     wide = False
 
     def fusable(self, point_shape: Sequence[int]) -> bool:
         n, p = point_shape
-        return n * p * max(p, 3) <= _LARGEST_FUSED
+        return self.retraction == "qr" and n * p * max(p, 3) <= _LARGEST_FUSED
+
+    def inner(self, x: Value, u: Value, v: Value) -> Value:
+        product = ops.dot(u.conj(), v, 2)
+        return product - 0.5 * ops.dot((x.mH @ u).conj(), x.mH @ v, 2) if self.canonical else product
 
     def projx(self, x: Value) -> Value:
         return q_factor(x)
 
     def proju(self, x: Value, u: Value) -> Value:
-        return _tangent_part(x, u)
-
-    def retr(self, x: Value, u: Value) -> Value:
-        return q_factor(x + ops.shrink(ops.peak(u, 2), _LONGEST_STEP) * u)
-
-
-@dataclass(frozen=True)
-class CanonicalStiefelGeometry(StiefelGeometry):
-    def inner(self, x: Value, u: Value, v: Value) -> Value:
-        return ops.dot(u, v, 2) - 0.5 * ops.dot(x.mH @ u, x.mH @ v, 2)
+        overlap = x.mH @ u
+        return u - x @ (0.5 * (overlap + overlap.mH))
 
     def egrad2rgrad(self, x: Value, gradient: Value) -> Value:
-        return _canonical_gradient(x, gradient)
+        return gradient - x @ (gradient.mH @ x) if self.canonical else self.proju(x, gradient)
+
+    def tangent_noise(self, x: Value, noise: Value) -> Value:
+        u = self.proju(x, noise)
+        return u + (2**0.5 - 1) * (x @ (x.mH @ u)) if self.canonical else u
+
+    def retr(self, x: Value, u: Value) -> Value:
+        u = ops.shrink(ops.peak(u, 2), _LONGEST_STEP) * u
+        if self.retraction == "qr":
+            return q_factor(x + u)
+        if self.retraction == "polar":
+            return polar_factor(x + u)
+        return _cayley(x, u) if self.retraction == "cayley" else self.flow(x, u, 1.0)[0]
+
+    def flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
+        """For tensors only: a kernel has no matrix exponential."""
+        y, w = (_canonical_flow if self.canonical else _embedded_flow)(*torch.broadcast_tensors(x, v), t)
+        # Without the projections, rounding errors grow from one call to the next.
+        y = q_factor(y)
+        return y, self.proju(y, w)
 
 
 class Stiefel(Manifold):
@@ -119,10 +126,12 @@ class Stiefel(Manifold):
         self.canonical = canonical
         self.retraction = retraction
 
+    @property
+    def _formulas(self) -> StiefelGeometry:
+        return StiefelGeometry(self.canonical, self.retraction)
+
     def _geometry(self, x: Tensor) -> Geometry | None:
-        if self.retraction != "qr" or x.is_complex():
-            return None
-        return CanonicalStiefelGeometry() if self.canonical else StiefelGeometry()
+        return None if x.is_complex() else self._formulas
 
     @full_precision
     def projx(self, x: Tensor) -> Tensor:
@@ -132,31 +141,23 @@ class Stiefel(Manifold):
     @full_precision
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         """The part of `u` that is tangent at `x`."""
-        return _tangent_part(x, u)
+        return self._formulas.proju(x, u)
 
     @full_precision
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """The Riemannian gradient, from the gradient `u` that autograd gives."""
-        return _canonical_gradient(x, u) if self.canonical else _tangent_part(x, u)
+        return self._formulas.egrad2rgrad(x, u)
 
     @full_precision
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         """The inner product of `u` with `v`, or with itself, at `x`."""
-        x, u, v = torch.broadcast_tensors(x, u, u if v is None else v)
-        product = ops.dot(u.conj(), v, 2)
-        if self.canonical:
-            product = product - 0.5 * ops.dot((x.mH @ u).conj(), x.mH @ v, 2)
+        product = self._formulas.inner(*torch.broadcast_tensors(x, u, u if v is None else v))
         return product.real if keepdim else product.real[..., 0, 0]
 
     @full_precision
     def retr(self, x: Tensor, u: Tensor) -> Tensor:
         """A step by the retraction that was chosen at construction."""
-        u = ops.shrink(ops.peak(u, 2), _LONGEST_STEP) * u
-        if self.retraction == "qr":
-            return q_factor(x + u)
-        if self.retraction == "polar":
-            return polar_factor(x + u)
-        return _cayley(x, u) if self.retraction == "cayley" else self.expmap(x, u)
+        return self._formulas.retr(x, u)
 
     def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
         """The part of `v` that is tangent at `y`."""
@@ -165,16 +166,12 @@ class Stiefel(Manifold):
     @full_precision
     def geodesic_flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
         """Position and velocity after time `t` on the geodesic that leaves `x` with velocity `v`."""
-        y, w = (_canonical_flow if self.canonical else _embedded_flow)(*torch.broadcast_tensors(x, v), t)
-        # Without the projections, rounding errors grow from one call to the next.
-        y = q_factor(y)
-        return y, _tangent_part(y, w)
+        return self._formulas.flow(x, v, t)
 
     @full_precision
     def random_tangent(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
         """A standard Gaussian tangent vector at each point of `x`, under the metric."""
-        u = _tangent_part(x, standard_normal_like(x, generator))
-        return u + (2**0.5 - 1) * (x @ (x.mH @ u)) if self.canonical else u
+        return self._formulas.tangent_noise(x, standard_normal_like(x, generator))
 
     def random(
         self,
@@ -185,7 +182,7 @@ class Stiefel(Manifold):
     ) -> Tensor:
         """Uniformly distributed points."""
         noise = torch.randn(self._shape(size), dtype=dtype, device=device, generator=generator)
-        return self._attach(q_factor(noise))
+        return self._attach(q_factor(noise).contiguous())
 
     random_naive = random
 

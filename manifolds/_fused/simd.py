@@ -1,0 +1,182 @@
+"""Arithmetic and memory access on LLVM vectors. LLVM fits them to whatever the CPU offers."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from llvmlite import ir
+
+F32, F64 = ir.FloatType(), ir.DoubleType()
+BIT, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+
+_ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
+_INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "round": "rint", "sin": "sin", "cos": "cos"}
+_MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
+
+
+def _suffix(kind: Any) -> str:
+    if isinstance(kind, ir.VectorType):
+        return f"v{kind.count}{_suffix(kind.element)}"
+    return {F32: "f32", F64: "f64"}.get(kind) or str(kind)
+
+
+def size_of(kind: Any) -> int:
+    return int(_suffix(kind)[1:]) // 8
+
+
+def literal(kind: Any, lanes: int, value: Any) -> Any:
+    return ir.Constant(ir.VectorType(kind, lanes), [value] * lanes)
+
+
+def _indices(values: Sequence[int], kind: Any = I32) -> Any:
+    return ir.Constant(ir.VectorType(kind, len(values)), list(values))
+
+
+class Builder(ir.IRBuilder):
+    def invoke_named(self, name: str, result: Any, *arguments: Any) -> Any:
+        function = self.module.globals.get(name)
+        if function is None:
+            function = ir.Function(self.module, ir.FunctionType(result, [a.type for a in arguments]), name)
+        return self.call(function, arguments)
+
+    @contextlib.contextmanager
+    def loop(self, start: Any, stop: Any, step: int) -> Iterator[Any]:
+        before = self.block
+        test, body, after = (self.append_basic_block(name) for name in ("test", "body", "after"))
+        self.branch(test)
+        self.position_at_end(test)
+        counter = self.phi(I64)
+        counter.add_incoming(start, before)
+        self.cbranch(self.icmp_signed("<", counter, stop), body, after)
+        self.position_at_end(body)
+        yield counter
+        counter.add_incoming(self.add(counter, I64(step)), self.block)
+        self.branch(test)
+        self.position_at_end(after)
+
+    def reserve(self, kind: Any, count: int = 1) -> Any:
+        """Stack space that lasts for the whole call."""
+        with self.goto_block(self.function.entry_basic_block):
+            self.position_at_start(self.function.entry_basic_block)
+            slot = self.alloca(kind, I64(count))
+            slot.align = 64
+        return slot
+
+    def smaller(self, a: Any, b: Any) -> Any:
+        return self.select(self.icmp_signed("<", a, b), a, b)
+
+    def at(self, pointer: Any, offset: Any) -> Any:
+        return self.gep(pointer, [I64(offset) if isinstance(offset, int) else offset])
+
+    def splat(self, value: Any, lanes: int) -> Any:
+        single = self.insert_element(ir.VectorType(value.type, lanes)(ir.Undefined), value, I32(0))
+        return self.shuffle_vector(single, single, _indices([0] * lanes))
+
+    def first_lanes(self, count: Any, lanes: int) -> Any:
+        """A mask of the lanes below `count`."""
+        if isinstance(count, int):
+            return _indices([int(lane < count) for lane in range(lanes)], BIT)
+        return self.icmp_signed("<", _indices(range(lanes), I64), self.splat(count, lanes))
+
+    def read(self, pointer: Any, lanes: int, mask: Any = None) -> Any:
+        """Consecutive values; zero in the lanes that `mask` leaves out."""
+        kind = ir.VectorType(pointer.type.pointee, lanes)
+        align, pointer = size_of(kind.element), self.bitcast(pointer, kind.as_pointer())
+        if mask is None:
+            return self.load(pointer, align=align)
+        name = f"llvm.masked.load.{_suffix(kind)}.p0"
+        return self.invoke_named(name, kind, pointer, I32(align), mask, kind(None))
+
+    def write(self, value: Any, pointer: Any, mask: Any = None) -> None:
+        value = self.convert(value, pointer.type.pointee)
+        align, pointer = size_of(value.type.element), self.bitcast(pointer, value.type.as_pointer())
+        if mask is None:
+            self.store(value, pointer, align=align)
+        else:
+            name = f"llvm.masked.store.{_suffix(value.type)}.p0"
+            self.invoke_named(name, ir.VoidType(), value, pointer, I32(align), mask)
+
+    def prefetch(self, pointer: Any) -> None:
+        address = self.bitcast(pointer, I8.as_pointer())
+        self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+
+    def convert(self, value: Any, element: Any) -> Any:
+        source, target = value.type.element, ir.VectorType(element, value.type.count)
+        if source == element:
+            return value
+        if source == BIT:
+            return self.uitofp(value, target) if element in (F32, F64) else self.zext(value, target)
+        if element == BIT:
+            compare = self.fcmp_unordered if source in (F32, F64) else self.icmp_signed
+            return compare("!=", value, value.type(None))
+        if source not in (F32, F64):
+            return self.sitofp(value, target)
+        if element not in (F32, F64):
+            return self.fptosi(value, target)
+        return self.fpext(value, target) if element == F64 else self.fptrunc(value, target)
+
+    def compute(self, operation: str, operands: Sequence[Any], element: Any) -> Any:
+        """One operation of a formula, on numbers of type `element`."""
+        if operation in ("and", "or", "not"):
+            return getattr(self, operation + "_")(*[self.convert(operand, BIT) for operand in operands])
+        if operation == "where":
+            condition, *choices = operands
+            return self.select(self.convert(condition, BIT), *[self.convert(c, element) for c in choices])
+        operands = [self.convert(operand, element) for operand in operands]
+        kind = operands[0].type
+        if operation in _ARITHMETIC:
+            # Fused multiply-add is the only liberty taken: the others would delete checks for NaN.
+            return getattr(self, _ARITHMETIC[operation])(*operands, flags=["contract"])
+        if operation in _INTRINSICS:
+            return self.invoke_named(f"llvm.{_INTRINSICS[operation]}.{_suffix(kind)}", kind, *operands)
+        if operation in ("<", "<=", "=="):
+            return self.fcmp_ordered(operation, *operands)
+        if operation == "!=":
+            return self.fcmp_unordered(operation, *operands)
+        return getattr(self, f"_{operation}")(*operands)
+
+    def _neg(self, x: Any) -> Any:
+        return self.fneg(x)
+
+    def _bits(self, x: Any) -> Any:
+        return self.bitcast(x, ir.VectorType(ir.IntType(8 * size_of(x.type.element)), x.type.count))
+
+    def _larger(self, a: Any, b: Any) -> Any:
+        """Of two magnitudes. Compared as integers, a NaN is the largest of all."""
+        return self.select(self.icmp_signed(">", self._bits(a), self._bits(b)), a, b)
+
+    def _power_of_two(self, exponent: Any) -> Any:
+        lanes = exponent.type.count
+        biased = self.fadd(self.convert(exponent, F64), literal(F64, lanes, 2.0**52 + _EXPONENT_BIAS))
+        return self.bitcast(self.shl(self._bits(biased), literal(I64, lanes, _MANTISSA_BITS)), biased.type)
+
+    def _exponent(self, x: Any) -> Any:
+        lanes = x.type.count
+        biased = self.lshr(self._bits(self.convert(x, F64)), literal(I64, lanes, _MANTISSA_BITS))
+        return self.convert(self.sub(biased, literal(I64, lanes, _EXPONENT_BIAS)), F64)
+
+    def _atan2(self, y: Any, x: Any) -> Any:
+        result, y, x = ir.VectorType(F64, x.type.count)(None), self.convert(y, F64), self.convert(x, F64)
+        for lane in map(I32, range(x.type.count)):
+            angle = self.invoke_named("atan2", F64, *[self.extract_element(v, lane) for v in (y, x)])
+            result = self.insert_element(result, angle, lane)
+        return result
+
+    def fold_rows(self, rows: Sequence[Any], combine: Callable[[Any, Any], Any]) -> Any:
+        """A vector whose lane i combines all the lanes of `rows[i]`; their number is a power of two."""
+        count, rows = len(rows), list(rows)
+        while len(rows) > 1 or rows[0].type.count != count:
+            lanes = rows[0].type.count
+            if len(rows) * lanes == count:
+                rows = [
+                    self.shuffle_vector(a, b, _indices(range(2 * lanes)))
+                    for a, b in zip(rows[::2], rows[1::2], strict=True)
+                ]
+                continue
+            span = lanes if len(rows) == 1 else 2 * lanes
+            pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
+            rows = [
+                combine(*[self.shuffle_vector(a, b, _indices(range(first, span, 2))) for first in (0, 1)])
+                for a, b in pairs
+            ]
+        return rows[0]

@@ -1,0 +1,43 @@
+"""Running one kernel on several threads."""
+
+import ctypes
+import functools
+import os
+import threading
+from typing import Any
+
+import torch
+
+_HOME_PROCESS = os.getpid()
+
+
+def thread_count() -> int:
+    """PyTorch's setting; but one in a forked child, whose copy of the OpenMP pool has no threads."""
+    return torch.get_num_threads() if os.getpid() == _HOME_PROCESS else 1
+
+
+@functools.cache
+def _openmp_parallel() -> Any:
+    """The entry to PyTorch's own pool. A second pool would fight its workers, which spin when idle."""
+    try:
+        parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    except (OSError, AttributeError):
+        return None
+    parallel.argtypes, parallel.restype = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2, None
+    return parallel
+
+
+def run_on_threads(function: Any, job: Any, threads: int) -> None:
+    """Call the C function `function(job)` once on each thread, and wait for them all."""
+    parallel = _openmp_parallel()
+    if parallel is not None:
+        parallel(function, job, threads, 0)
+        return
+    helpers = [threading.Thread(target=function, args=(job,)) for _ in range(threads - 1)]
+    for helper in helpers:
+        helper.start()
+    try:
+        function(job)
+    finally:
+        for helper in helpers:
+            helper.join()

@@ -51,6 +51,8 @@ class BallGeometry(VectorGeometry):
     limit: Value
     step_limit: Value
 
+    conformal = True
+
     @classmethod
     def of(cls, c: Value, dtype: torch.dtype) -> "BallGeometry":
         return cls(c, radius_limit(dtype), step_limit(dtype))

@@ -19,6 +19,8 @@ class Geometry:
 
     ndim: int = 1
     flat: ClassVar[bool] = False
+    # Whether the metric is a multiple of the coordinates' own inner product.
+    conformal: ClassVar[bool] = False
     # Whether the PyTorch path evaluates the formulas in float64, as kernels do.
     wide: ClassVar[bool] = True
 

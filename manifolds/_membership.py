@@ -16,14 +16,20 @@ _DRIFT = 1e-3
 _PIECE = 1 << 17
 
 
-def check_start(manifold: Any, x: Tensor, name: str) -> bool:
-    """Raise unless `x` can be stepped on `manifold`. Returns whether it has drifted and wants mending."""
+def check_points(manifold: Any, x: Tensor, name: str) -> None:
+    """Raise unless `x` has a dtype and shape that can be stepped on `manifold`."""
     try:
         check_dtype(manifold, x.dtype)
     except TypeError as error:
         raise TypeError(f"{name}: {error}") from None
     check_precision(manifold, x.dtype, name)
     manifold._assert_check_shape(x.shape, name)
+
+
+def check_start(manifold: Any, x: Tensor, name: str) -> bool:
+    """Raise unless `x` can be stepped on `manifold`. Returns whether it has drifted and wants mending."""
+    check_points(manifold, x, name)
+    x = x.to_local() if hasattr(x, "to_local") else x
     if isinstance(manifold, Euclidean) or x.numel() == 0 or not has_values(x):
         return False
     x = x.detach()

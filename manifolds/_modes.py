@@ -7,7 +7,7 @@ from torch._subclasses.fake_tensor import is_fake
 def has_values(tensor: torch.Tensor) -> bool:
     """False for meta and fake tensors, and under any compiler, tracer or `torch.func` transform."""
     return not (
-        torch.compiler.is_compiling()
+        torch.compiler.is_dynamo_compiling()
         or tensor.is_meta
         or torch._C._len_torch_dispatch_stack()
         or torch._C._are_functorch_transforms_active()

@@ -65,7 +65,17 @@ class ProtocolGeometry(Geometry):
         return self._pack(moves[0][0]), [self._pack(v) for _, v in moves]
 
 
-_PROTOCOL = ("retr", "retr_transp", "transp", "egrad2rgrad", "proju", "projx", "inner", "geodesic_flow")
+_PROTOCOL = (
+    "retr",
+    "retr_transp",
+    "transp",
+    "egrad2rgrad",
+    "proju",
+    "projx",
+    "inner",
+    "geodesic_flow",
+    "random_tangent",
+)
 
 
 def _overrides_formulas(cls: type) -> bool:

@@ -15,6 +15,8 @@ __all__ = ["Sphere"]
 
 @dataclass(frozen=True)
 class SphereGeometry(VectorGeometry):
+    conformal = True
+
     def projx(self, x: Value) -> Value:
         return x * (1 / ops.sqrt(ops.dot(x, x)))
 

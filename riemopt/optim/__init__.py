@@ -1,0 +1,21 @@
+"""Riemannian optimisers. Each equals its `torch.optim` namesake on flat space."""
+
+from ._base import NonFiniteGradientError
+from .adam import RiemannianAdam
+from .rmsprop import RiemannianRMSprop
+from .rprop import RiemannianRprop
+from .sgd import RiemannianSGD
+
+# geoopt's names. Here every optimiser takes sparse gradients.
+SparseRiemannianAdam = RiemannianAdam
+SparseRiemannianSGD = RiemannianSGD
+
+__all__ = [
+    "NonFiniteGradientError",
+    "RiemannianAdam",
+    "RiemannianRMSprop",
+    "RiemannianRprop",
+    "RiemannianSGD",
+    "SparseRiemannianAdam",
+    "SparseRiemannianSGD",
+]

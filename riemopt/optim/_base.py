@@ -1,0 +1,277 @@
+"""The step that all four optimisers share."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch.optim import optimizer as torch_optimizer
+
+from manifolds._fused import split_constants
+from manifolds._groups import Group, ManifoldOptimizer, check_number
+from manifolds._rows import Rows
+
+from . import _curvature
+from ._rule import Rule, number, unless_zero
+from ._saved import read_state
+from ._selection import ALL_ROWS, Selection
+from ._stepper import Stepper
+
+Tensor = torch.Tensor
+
+_SWITCHES = (
+    "maximize",
+    "lazy",
+    "fused",
+    "differentiable",
+    "nesterov",
+    "amsgrad",
+    "centered",
+    "decoupled_weight_decay",
+)
+
+
+class NonFiniteGradientError(RuntimeError):
+    """Some rows had a NaN or infinite gradient. They were left as they were, and the rest were stepped."""
+
+
+def check_non_negative(group: Group, *names: str) -> None:
+    for name in names:
+        check_number(name, group[name], lambda value: value >= 0, "0 or more")
+
+
+def check_pair(group: Group, name: str) -> tuple[Any, Any]:
+    if not isinstance(group[name], tuple | list) or len(group[name]) != 2:
+        raise TypeError(f"{name} must be a pair of numbers, got {group[name]!r}")
+    return group[name][0], group[name][1]
+
+
+def shared_settings(group: Group) -> dict[str, Any]:
+    """The fields of `Rule` itself."""
+    return {
+        "lr": number(group["lr"]),
+        "weight_decay": unless_zero(group.get("weight_decay", 0)),
+        "decoupled": bool(group.get("decoupled_weight_decay", False)),
+        "maximize": bool(group["maximize"]),
+        "max_grad_norm": unless_zero(group["max_grad_norm"]),
+    }
+
+
+def _with_hooks(step: Callable[..., Any]) -> Any:
+    """PyTorch's hooks and profiler label, skipped when unused: they take as long as a small step."""
+    hooked = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def wrapper(self: Any, *args: Any, **kwargs: Any) -> Any:
+        observed = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or torch_optimizer._global_optimizer_pre_hooks
+            or torch_optimizer._global_optimizer_post_hooks
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+        return (hooked if observed else step)(self, *args, **kwargs)
+
+    wrapper.hooked = True  # type: ignore[attr-defined]
+    return wrapper
+
+
+class _Plan(NamedTuple):
+    """A group's checked rule, and the options that it was made from."""
+
+    options: tuple[Any, ...] | None
+    rule: Rule
+    key: tuple[Any, ...]
+    constants: list[float] | None
+
+
+def _is_mutable(option: Any) -> bool:
+    if isinstance(option, tuple):
+        return any(map(_is_mutable, option))
+    return isinstance(option, Tensor | list)
+
+
+class RiemannianOptimizer(ManifoldOptimizer):
+    """A subclass names its options, checks them, and turns a group of them into a `Rule`."""
+
+    # The rule's name in saved state, and the options by which other libraries' state is known to be its.
+    _kind: ClassVar[str]
+    _hallmarks: ClassVar[set[str]]
+
+    def __init__(self, params: Any, defaults: Group) -> None:
+        self._plans: dict[int, _Plan] = {}
+        self._steppers: dict[Tensor, Stepper] = {}
+        self._curvatures = _curvature.Curvatures()
+        super().__init__(params, defaults)
+
+    @staticmethod
+    def _options(arguments: dict[str, Any]) -> Group:
+        """A group's defaults, from the `locals()` of a constructor that has done nothing else."""
+        return {
+            name: value for name, value in arguments.items() if name not in ("self", "params", "__class__")
+        }
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "_plans": {}, "_steppers": {}}
+
+    def _rule(self, group: Group) -> Rule:
+        raise NotImplementedError
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        check_non_negative(group, "lr")
+        if group["max_grad_norm"] is not None:
+            check_number("max_grad_norm", group["max_grad_norm"], lambda norm: norm > 0, "above 0, or None")
+        for name in _SWITCHES:
+            if group.get(name) not in (None, True, False):
+                raise TypeError(f"{name} must be True or False, got {group[name]!r}")
+        if group["fused"] and group["differentiable"]:
+            raise ValueError("a fused kernel is not differentiable; drop fused=True or differentiable=True")
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        for p in param_group["params"]:
+            self._curvatures.add(self._manifold(param_group, p))
+
+    def _plan(self, group: Group) -> _Plan:
+        options = tuple(group.values())
+        plan = self._plans.get(id(group))
+        if plan is None or plan.options != options:
+            self._check_group(group)
+            rule = self._rule(group)
+            # An option that can change in place must be read again at every step.
+            live = any(_is_mutable(value) for name, value in group.items() if not name.startswith("param"))
+            key = (*rule.structure(), group["fused"])
+            plan = (
+                _Plan(None, rule, key, None) if live else _Plan(options, rule, key, split_constants(rule)[1])
+            )
+            self._plans[id(group)] = plan
+        return plan
+
+    def _stepper(self, group: Group, p: Tensor, plan: _Plan) -> Stepper:
+        manifold = self._manifold(group, p)
+        stepper = self._steppers.get(p)
+        situation = (plan.key, manifold, p.shape, p.dtype, p.device)
+        if stepper is None or stepper.situation != situation:
+            self._started.discard(p)
+            stepper = Stepper(p, manifold, plan.rule, self._name(group, p), group["fused"], situation)
+            self._steppers[p] = stepper
+        return stepper
+
+    def _init_group(self, group: Group) -> None:
+        """Check everything and make the state, writing to no parameter.
+
+        `torch.compile` runs a method of this name on the real tensors instead of tracing it.
+        """
+        plan = self._plan(group)
+        if self._curvatures.manifolds:
+            for p in group["params"]:
+                if self._curvatures.shapes(self._manifold(group, p)):
+                    self._stepper(group, p, plan)
+            self._curvatures.watch(self, self._confine)
+        for p in group["params"]:
+            if p.grad is not None:
+                stepper = self._stepper(group, p, plan)
+                drifted = self._check_start(group, p)
+                stepper.prepare(self.state[p], plan.rule, drifted)
+
+    @_with_hooks
+    def step(self, closure: Callable[[], Any] | None = None, *, rows: Rows | None = None) -> Any:
+        """Move every parameter that has a gradient.
+
+        Args:
+            closure: Evaluates the loss, calls `backward()` and returns the loss.
+            rows: The rows to move: an index, a slice or a boolean mask for every parameter, or a dict
+                from parameter to one of those. All other rows keep their value and state.
+
+        Returns:
+            What the closure returned.
+
+        Raises:
+            NonFiniteGradientError: On the CPU, once the rows with finite gradients have been stepped.
+        """
+        chosen = self._resolve_rows(rows)
+        loss = None
+        if closure is not None:
+            if not callable(closure):
+                raise TypeError(f"closure must be callable, got {type(closure).__name__}; rows go in rows=")
+            with torch.enable_grad():
+                loss = closure()
+
+        # Dynamo cannot trace the caches, and needs none.
+        tracing = torch.compiler.is_dynamo_compiling()
+        work = []
+        for group in self.param_groups:
+            self._init_group(group)
+            plan = _Plan(None, self._rule(group), (), None) if tracing else self._plans[id(group)]
+            for p in group["params"]:
+                if p.grad is not None:
+                    stepper = self._steppers[p]
+                    work.append((group, plan, stepper, *stepper.choose(chosen.get(p), group["lazy"])))
+        learning = self._curvatures.manifolds and self._curvatures.put_last(work, lambda item: item[2].p)
+
+        faults, moved = [], []
+        for group, plan, stepper, selection, gradient in work:
+            invalid, selection = stepper.step(
+                plan.rule, plan.constants, selection, gradient, group["differentiable"]
+            )
+            if invalid:
+                faults.append(f"{invalid} {'row' if invalid == 1 else 'rows'} of {stepper.name}")
+            elif group["stabilize"] is not None:
+                moved.append((group, stepper, selection))
+        if learning:
+            self._confine()
+        if moved:
+            self._stabilize_due(moved)
+        if faults:
+            raise NonFiniteGradientError(
+                f"the gradient is NaN or infinite (or the point has left its manifold) in {', '.join(faults)}. "
+                "Those rows kept their value and state, and all others were stepped. "
+                "torch.autograd.detect_anomaly() finds the source"
+            )
+        return loss
+
+    def _stabilize_due(self, moved: list[tuple[Group, Stepper, Selection]]) -> None:
+        for group in self.param_groups:
+            due = [(s, s.due(selection, group["stabilize"])) for g, s, selection in moved if g is group]
+            if len(due) == len(group["params"]) and all(rows.is_everything for _, rows in due):
+                self.stabilize_group(group)
+            else:
+                for stepper, rows in due:
+                    stepper.stabilize(stepper.state, rows, only_drift=True)
+
+    def _confine(self) -> None:
+        """Bring back the points that a change of curvature has left outside."""
+        for group in self.param_groups:
+            for p in group["params"]:
+                if p in self._steppers and self._curvatures.shapes(self._steppers[p].manifold):
+                    self._steppers[p].stabilize(self.state.get(p, {}), ALL_ROWS, only_drift=True)
+
+    def stabilize_group(self, group: Group) -> None:
+        """Put a group's points back on their manifolds, and their state back in the tangent spaces."""
+        plan = self._plan(group)
+        for p in group["params"]:
+            if p.is_floating_point() or p.is_complex():
+                stepper, state = self._stepper(group, p, plan), self.state.get(p, {})
+                if state:
+                    stepper.prepare(state, plan.rule, drifted=False)
+                stepper.stabilize(state, ALL_ROWS, only_drift=False)
+
+    @property
+    def _rule_name(self) -> str:
+        return self._kind
+
+    def _read_options(self, stored: Group, group: Group) -> Group:
+        options = super()._read_options(stored, group)
+        if not self._hallmarks <= stored.keys():
+            raise ValueError(
+                f"this state was not saved by {self._kind}: its groups lack "
+                f"{', '.join(sorted(self._hallmarks - stored.keys()))}"
+            )
+        options.pop("step", None)
+        return options
+
+    def _read_state(self, saved: dict[str, Any], stored: Group, group: Group, p: Tensor) -> dict[str, Any]:
+        rule = self._rule(self._read_options(stored, group))
+        stepper = Stepper(p, self._manifold(group, p), rule, self._name(group, p), None, ())
+        return read_state(saved, stored, rule, stepper)

@@ -1,0 +1,120 @@
+"""Running a step on chosen rows as one fused CPU kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from manifolds._fused import Kernel, Operand, Result, bind_constants, split_constants
+from manifolds._geometry import Geometry
+from manifolds._ops import Value
+
+from ._layout import Layout
+from ._rule import Rule, Slot, advance, gradient_limit, settle
+
+Tensor = torch.Tensor
+
+_kernels: dict[Any, Kernel] = {}
+
+
+def obstacle(p: Tensor, geometry: Geometry, layout: Layout) -> str | None:
+    """Why `p` has no fused kernel, or None if it has one."""
+    if not p.is_cpu:
+        return f"it is on {p.device}, and kernels run on the CPU"
+    if p.dtype not in (torch.float32, torch.float64):
+        return f"it is {p.dtype}, and kernels take float32 and float64"
+    if not geometry.fusable(layout.unit_shape):
+        return "its manifold has no kernel for points of this shape"
+    return None
+
+
+def _operands(layout: Layout, slots: dict[str, Slot | None], indexed: bool) -> dict[str, Operand]:
+    index = "index" if indexed else None
+    unit = (layout.unit_size,) if layout.flat else layout.unit_shape
+    operands = {"x": Operand(layout.dtype, unit, index)}
+    for name, slot in slots.items():
+        per_point = slot is None or (slot is Slot.SQUARE and not layout.flat)
+        operands[name] = Operand(layout.slot_type(slot)[1], () if per_point else unit, index)
+    return {**operands, "index": Operand(torch.int64)} if indexed else operands
+
+
+def _cached(key: tuple[Any, ...], layout: Layout, build: Callable[[], Kernel]) -> Kernel:
+    key = (*key, layout.dtype, layout.unit_shape)
+    if key not in _kernels:
+        _kernels[key] = build()
+    return _kernels[key]
+
+
+class StepKernel:
+    """`advance` for one parameter, with its rule's and geometry's numbers filled in at each call."""
+
+    def __init__(self, geometry: Geometry, rule: Rule, layout: Layout, indexed: bool) -> None:
+        slots = layout.slots(rule)
+        geometry_key, geometry_values = split_constants(geometry)
+        rule_key, rule_values = split_constants(rule)
+
+        def formula(t: dict[str, Value], constants: list[Value]) -> Result:
+            symbols = iter(constants)
+            bound_geometry, bound_rule = bind_constants(geometry, symbols), bind_constants(rule, symbols)
+            state = {name: t[name] for name in slots}
+            y, state, valid = advance(bound_geometry, bound_rule, t["x"], t["grad"], state, next(symbols), 1)
+            return Result({"x": y, **state}, valid)
+
+        def build() -> Kernel:
+            operands = _operands(layout, slots, indexed)
+            operands["grad"] = Operand(layout.dtype, operands["x"].shape)
+            # Flat space loses nothing in its own precision, and float32 roots are twice as fast.
+            dtype = layout.dtype if layout.flat else torch.float64
+            return Kernel(formula, operands, len(geometry_values) + len(rule_values) + 1, dtype)
+
+        self.kernel = _cached((geometry_key, rule_key, indexed), layout, build)
+        self.layout = layout
+        self.limit = gradient_limit(rule, geometry, layout.dtype, layout.unit_size)
+
+    def __call__(
+        self, constants: list[float], p: Tensor, state: list[Tensor], gradient: Tensor, index: Tensor | None
+    ) -> int:
+        """Step the rows `index`, whose gradient is given; returns how many were invalid."""
+        gradient = gradient.contiguous()
+        count = gradient.numel() // self.layout.unit_size
+        return _launch(self.kernel, self.layout, count, p, state, index, [gradient], [*constants, self.limit])
+
+
+def run_settle(geometry: Geometry, layout: Layout, p: Tensor, tangents: dict[str, Tensor], index: Any) -> int:
+    """Put the rows `index` back on the manifold; returns how many points were too degenerate for that."""
+    key, constants = split_constants(geometry)
+    names = [f"tangent{i}" for i in range(len(tangents))]
+
+    def formula(t: dict[str, Value], symbols: list[Value]) -> Result:
+        y, state, valid = settle(bind_constants(geometry, iter(symbols)), t["x"], {n: t[n] for n in names})
+        return Result({"x": y, **state}, valid)
+
+    def build() -> Kernel:
+        operands = _operands(layout, dict.fromkeys(names, Slot.TANGENT), index is not None)
+        return Kernel(formula, operands, len(constants))
+
+    kernel = _cached((key, len(names), index is not None), layout, build)
+    count = p.numel() // layout.unit_size if index is None else len(index) * layout.units_per_row
+    return _launch(kernel, layout, count, p, list(tangents.values()), index, [], constants)
+
+
+def _launch(
+    kernel: Kernel,
+    layout: Layout,
+    count: int,
+    p: Tensor,
+    state: list[Tensor],
+    index: Tensor | None,
+    inputs: list[Tensor],
+    constants: list[float],
+) -> int:
+    if index is not None:
+        if layout.units_per_row > 1:
+            index = (index[:, None] * layout.units_per_row + torch.arange(layout.units_per_row)).flatten()
+        inputs = [index, *inputs]
+    if p.is_contiguous():
+        return kernel(count, [p, *state, *inputs], constants)
+    x = p.detach().contiguous()
+    invalid = kernel(count, [x, *state, *inputs], constants)
+    p.detach().copy_(x)
+    return invalid

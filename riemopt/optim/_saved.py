@@ -1,0 +1,55 @@
+"""Reading optimiser state: ours, `torch.optim`'s and geoopt's."""
+
+from typing import Any
+
+import torch
+
+from manifolds._groups import Group
+from manifolds._protocol import ProtocolGeometry
+
+from ._layout import as_real
+from ._rule import Rule, Slot
+from ._shards import is_sharded, spread_like
+from ._stepper import Stepper
+
+Tensor = torch.Tensor
+
+
+def read_state(saved: dict[str, Any], stored: Group, rule: Rule, stepper: Stepper) -> dict[str, Any]:
+    """A copy of one parameter's state in our layout; raises if it cannot belong to that parameter."""
+    layout, p = stepper.layout, stepper.p
+    ours = "riemopt_format" in stored
+    state = {key: value for key, value in saved.items() if value is not None}
+    # Neither library's SGD counts steps for each parameter; a buffer means that the first is behind it.
+    state.setdefault("step", max(stored.get("step", 1), 1))
+    for key, slot in layout.slots(rule).items():
+        if key not in state:
+            continue
+        shape, dtype = layout.slot_type(slot)
+        value = state[key] if isinstance(state[key], Tensor) else torch.tensor(state[key])
+        value = value.detach().to_dense() if value.is_sparse else value.detach()
+        if slot is None and value.dim() == 0:
+            value = value.expand(shape)
+        elif slot is Slot.SQUARE and not layout.flat and value.shape == p.shape and not ours:
+            value = _per_point(as_real(value), shape)
+        if value.shape != shape:
+            raise ValueError(
+                f"the saved {key!r} has shape {tuple(value.shape)}, but {stepper.name} needs {shape}"
+            )
+        value = value.to(p.device, dtype, copy=True).contiguous()
+        if slot is Slot.TANGENT and not (ours or layout.flat or is_sharded(p)):
+            with torch.no_grad():
+                geometry = ProtocolGeometry(stepper.manifold, p.is_complex())
+                as_real(value).copy_(geometry.proju(as_real(p.detach()), as_real(value)))
+        state[key] = spread_like(p, value)
+    return state
+
+
+def _per_point(squares: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """One second moment for each point, from one for each coordinate.
+
+    geoopt repeats the point's own in every coordinate, while `torch.optim`'s add up to it.
+    """
+    rows = squares.reshape(torch.Size(shape).numel(), -1)
+    repeated = bool((rows == rows[:, :1]).all())
+    return (rows[:, 0] if repeated else rows.sum(1)).reshape(shape)

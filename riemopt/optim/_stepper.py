@@ -1,0 +1,146 @@
+"""Stepping one parameter, on whichever back end suits it."""
+
+from typing import Any
+
+import torch
+
+from manifolds._fused import split_constants
+from manifolds._geometry import Geometry
+from manifolds._membership import check_points
+from manifolds._modes import is_eager_cpu
+from manifolds._protocol import ProtocolGeometry, geometry_of
+
+from . import _fused_backend, _shards, _torch_backend
+from ._layout import Layout, as_real
+from ._rule import Rule, advance, gradient_limit, settle, tangent_slots
+from ._selection import Selection, narrow, select
+
+Tensor = torch.Tensor
+
+
+class Stepper:
+    """Everything about a parameter's step that holds from one step to the next."""
+
+    def __init__(
+        self, p: Tensor, manifold: Any, rule: Rule, name: str, fused: bool | None, situation: tuple[Any, ...]
+    ) -> None:
+        self.p, self.manifold, self.name, self.situation = p, manifold, name, situation
+        self.sharded = _shards.is_sharded(p)
+        if self.sharded:
+            _shards.check_whole_points(p, manifold.ndim, name)
+        check_points(manifold, p, name)
+        x = _shards.local(p)
+        self.geometry = geometry_of(manifold, x)
+        # A curvature can be learned or loaded between steps.
+        self.has_constants = not isinstance(self.geometry, ProtocolGeometry) and any(
+            isinstance(value, float | Tensor) for value in vars(self.geometry).values()
+        )
+        self.layout = Layout(p, manifold, self.geometry)
+        self.local_layout = Layout(x, manifold, self.geometry) if self.sharded else self.layout
+        self.slots = list(self.layout.slots(rule))
+        self.tangents = tangent_slots(rule, self.geometry)
+        obstacle = _fused_backend.obstacle(x, self.geometry, self.layout)
+        if fused and obstacle is not None:
+            raise RuntimeError(f"fused=True, but {name} has no fused kernel: {obstacle}; use fused=None")
+        self.fused = fused is not False and obstacle is None
+        self.kernels: dict[bool, _fused_backend.StepKernel] = {}
+        self.state: dict[str, Tensor] = {}
+        self.drifted = False
+
+    def prepare(self, state: dict[str, Tensor], rule: Rule, drifted: bool) -> None:
+        """Take `state` as the parameter's, making or checking whatever is new in it."""
+        # Mending on resuming would make the run differ from an unbroken one.
+        self.drifted = (self.drifted or drifted) and not state
+        for name in self.slots:
+            if state.get(name, self) is not self.state.get(name):
+                self.layout.prepare_state(state, rule, self.p, self.name)
+                self.state = {name: state[name] for name in self.slots}
+                break
+
+    def current_geometry(self) -> Geometry:
+        return self.manifold._geometry(self.p) if self.has_constants else self.geometry
+
+    def choose(self, rows: Tensor | None, lazy: bool) -> tuple[Selection, Tensor]:
+        gradient: Any = self.p.grad
+        if self.sharded:
+            gradient = _shards.local_gradient(self.p)
+            rows = None if rows is None else _shards.local_rows(self.p, rows)
+        return select(gradient, rows, lazy, self.layout.has_rows)
+
+    def _local(self, state: dict[str, Tensor], names: list[str]) -> tuple[Tensor, dict[str, Tensor]]:
+        if not self.sharded:
+            return self.p, {name: state[name] for name in names}
+        with torch.no_grad():
+            return _shards.local(self.p), {name: _shards.local(state[name]) for name in names}
+
+    def _can_fuse(self, x: Tensor, selection: Selection) -> bool:
+        # Copying a strided table in and out would cost more than its few chosen rows.
+        cheap = selection.index is None or x.is_contiguous()
+        return self.fused and selection.mask is None and cheap and is_eager_cpu(x)
+
+    def step(
+        self,
+        rule: Rule,
+        constants: list[float] | None,
+        selection: Selection,
+        gradient: Tensor,
+        differentiable: bool,
+    ) -> tuple[int, Selection]:
+        """Move the selected rows. Returns how many were left for being invalid, and those that moved."""
+        if gradient.numel() == 0:
+            return 0, selection
+        geometry, layout = self.current_geometry(), self.local_layout
+        x, state = self._local(self.state, self.slots) if self.sharded else (self.p, self.state)
+        if self.drifted and is_eager_cpu(x):
+            self.stabilize(self.state, selection, only_drift=False)
+        # A kernel judges each point alone, so it cannot hold back the rest of a row.
+        whole_rows = layout.units_per_row == 1
+        if not differentiable and self._can_fuse(x, selection) and (whole_rows or gradient.sum().isfinite()):
+            indexed = selection.index is not None
+            if indexed not in self.kernels:
+                self.kernels[indexed] = _fused_backend.StepKernel(geometry, rule, layout, indexed)
+            constants = constants or split_constants(rule)[1]
+            if self.has_constants:
+                constants = split_constants(geometry)[1] + constants
+            return self.kernels[indexed](
+                constants, x, list(state.values()), gradient, selection.index
+            ), selection
+
+        limit = gradient_limit(rule, geometry, layout.real_dtype, layout.unit_size)
+
+        def formula(x: Tensor, state: dict[str, Tensor]) -> Any:
+            real_gradient = as_real(gradient).to(x.dtype)
+            return advance(geometry, rule, x, real_gradient, state, limit, len(layout.unit_shape))
+
+        invalid, written = _torch_backend.run(formula, geometry, layout, x, state, selection, differentiable)
+        return invalid, Selection(selection.index, written)
+
+    def due(self, moved: Selection, period: int) -> Selection:
+        """Of the rows that moved, those whose count has reached a multiple of `period`."""
+        counts = self._local(self.state, ["step"])[1]["step"]
+        counts = counts.reshape(-1, self.local_layout.units_per_row if self.layout.has_rows else 1)[:, 0]
+        due = (counts if moved.index is None else counts.index_select(0, moved.index)) % period == 0
+        if moved.mask is not None:
+            due = due & moved.mask
+        if not self.layout.has_rows and not (is_eager_cpu(due) and due.all()):
+            return Selection(mask=due)
+        return narrow(Selection(moved.index) if moved.mask is not None else moved, due)
+
+    def stabilize(self, state: dict[str, Tensor], selection: Selection, only_drift: bool) -> None:
+        """Project the selected rows and their tangent state. Points with `only_drift` allow a cheaper way."""
+        x, tangents = self._local(state, [name for name in self.tangents if name in state])
+        index, mask = selection
+        if self.layout.flat or x.numel() == 0 or (index is not None and len(index) == 0):
+            return
+        if mask is not None and is_eager_cpu(mask) and not mask.any():
+            return
+        geometry, layout = self.current_geometry(), self.local_layout
+        # Only a wide geometry's projection is the manifold's own, wherever it is defined at all.
+        fusable = (only_drift or geometry.wide) and self._can_fuse(x, selection)
+        if fusable and not _fused_backend.run_settle(geometry, layout, x, tangents, index):
+            return
+        if not only_drift:
+            geometry = ProtocolGeometry(self.manifold, x.is_complex())
+        _torch_backend.run(
+            lambda x, state: settle(geometry, x, state), geometry, layout, x, tangents, selection
+        )

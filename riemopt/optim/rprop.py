@@ -1,0 +1,111 @@
+"""Resilient backpropagation."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from manifolds import _ops as ops
+from manifolds._geometry import Geometry
+from manifolds._groups import Group, check_number
+from manifolds._ops import Value
+
+from ._base import RiemannianOptimizer, Tensor, check_pair, shared_settings
+from ._rule import Rule, Slot, State, number
+
+__all__ = ["RiemannianRprop"]
+
+
+@dataclass(frozen=True)
+class _RpropRule(Rule):
+    shrink: Value
+    grow: Value
+    smallest: Value
+    largest: Value
+
+    def slots(self, flat: bool) -> dict[str, Slot]:
+        slots = {"prev": Slot.TANGENT, "step_size": Slot.COORDINATE}
+        # PyTorch marks a flipped coordinate with a zero in "prev", which transport would not keep.
+        return slots if flat else {**slots, "flipped": Slot.FLAG}
+
+    def initial(self, slot: str) -> Value:
+        return self.lr if slot == "step_size" else 0
+
+    def displacement(self, geometry: Geometry, x: Value, gradient: Value, state: State) -> Value:
+        sign, size = ops.sign(gradient), state["step_size"]
+        trend = sign * state["prev"]
+        if not geometry.flat:
+            trend = ops.where(state["flipped"], 0.0, trend)
+        flipped = trend < 0
+        size = ops.where(trend > 0, self.grow * size, ops.where(flipped, self.shrink * size, size))
+        size = state["step_size"] = ops.at_most(ops.at_least(size, self.smallest), self.largest)
+        signed = ops.where(flipped, 0.0, size * sign)
+        if geometry.flat:
+            state["prev"] = ops.where(flipped, 0.0, gradient)
+            return -signed
+        state["prev"], state["flipped"] = gradient, flipped
+        return _downhill(geometry, x, geometry.proju(x, signed), gradient)
+
+
+def _downhill(geometry: Geometry, x: Value, direction: Value, gradient: Value) -> Value:
+    """A step against `direction`, as long under the metric as `direction` is in coordinates."""
+    length2 = ops.dot(direction, direction, geometry.ndim)
+    if not geometry.conformal:
+        # Signs of coordinates say nothing of the slope under a metric that changes angles.
+        direction = ops.where(geometry.inner(x, gradient, direction) > 0, direction, gradient)
+    return -ops.root(ops.ratio(length2, geometry.square(x, direction))) * direction
+
+
+class RiemannianRprop(RiemannianOptimizer):
+    """`torch.optim.Rprop` on manifolds, for full-batch gradients.
+
+    Each coordinate has a step size, which grows while the sign of its Riemannian gradient agrees with
+    the last one's, transported here. The step is projected onto the tangent space and measured under
+    the metric. It takes the arguments of its namesake, and the extra ones of `RiemannianSGD`.
+
+    Example:
+        >>> import riemopt, torch
+        >>> x = torch.ones(2, requires_grad=True)
+        >>> optimizer = riemopt.RiemannianRprop([x], lr=0.1)
+        >>> x.sum().backward()
+        >>> optimizer.step(rows=[0])
+        >>> x.detach()
+        tensor([0.9000, 1.0000])
+    """
+
+    _kind = "Rprop"
+    _hallmarks: ClassVar[set[str]] = {"etas", "step_sizes"}
+
+    def __init__(
+        self,
+        params: Any,
+        lr: float | Tensor = 1e-2,
+        etas: tuple[float, float] = (0.5, 1.2),
+        step_sizes: tuple[float, float] = (1e-6, 50),
+        *,
+        capturable: bool = False,
+        foreach: bool | None = None,
+        maximize: bool = False,
+        differentiable: bool = False,
+        fused: bool | None = None,
+        stabilize: int | None = None,
+        lazy: bool = False,
+        max_grad_norm: float | None = None,
+    ) -> None:
+        super().__init__(params, self._options(locals()))
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        shrink, grow = check_pair(group, "etas")
+        check_number("etas[0]", shrink, lambda eta: 0 < eta < 1, "above 0 and below 1")
+        check_number("etas[1]", grow, lambda eta: eta > 1, "above 1")
+        smallest, largest = check_pair(group, "step_sizes")
+        check_number("step_sizes[0]", smallest, lambda size: size >= 0, "0 or more")
+        check_number("step_sizes[1]", largest, lambda size: size >= smallest, "at least step_sizes[0]")
+
+    def _rule(self, group: Group) -> Rule:
+        return _RpropRule(
+            **shared_settings(group),
+            shrink=number(group["etas"][0]),
+            grow=number(group["etas"][1]),
+            smallest=number(group["step_sizes"][0]),
+            largest=number(group["step_sizes"][1]),
+        )

@@ -1,0 +1,52 @@
+"""The manifolds that every contract test runs on. A new manifold adds a line here."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import pytest
+import torch
+
+import riemopt
+
+
+class Entry(NamedTuple):
+    make: Callable
+    shape: tuple
+    # The dimension of the manifold itself, worked out by hand.
+    dimension: int
+    dtype: torch.dtype = torch.float64
+    has_logmap: bool = True
+    isometric_transport: bool = True
+
+
+def stiefel(shape=(5, 2), dimension=7, **options):
+    return Entry(lambda: riemopt.Stiefel(**options), shape, dimension, has_logmap=False, isometric_transport=False)
+
+
+CATALOGUE = {
+    "euclidean": Entry(lambda: riemopt.Euclidean(1), (4,), 4),
+    "sphere": Entry(riemopt.Sphere, (4,), 3),
+    "sphere-exp": Entry(lambda: riemopt.Sphere(retraction="exp"), (4,), 3),
+    "ball": Entry(riemopt.PoincareBall, (4,), 4),
+    "ball-learned": Entry(lambda: riemopt.PoincareBall(0.3, learnable=True), (4,), 4),
+    "stiefel-qr": stiefel(),
+    "stiefel-polar": stiefel(retraction="polar"),
+    "stiefel-cayley": stiefel(retraction="cayley"),
+    "stiefel-square": stiefel((3, 3), 3, retraction="exp"),
+    "canonical-qr": stiefel(canonical=True),
+    "canonical-cayley": stiefel(canonical=True, retraction="cayley"),
+}
+
+
+def entries(wanted=lambda entry: True):
+    chosen = {name: entry for name, entry in CATALOGUE.items() if wanted(entry)}
+    return pytest.mark.parametrize("entry", chosen.values(), ids=chosen)
+
+
+def draw(entry, count=6):
+    """A manifold, points on it, and two unit tangent vectors at each."""
+    manifold = entry.make()
+    with torch.no_grad():
+        x = manifold.random(count, *entry.shape, dtype=entry.dtype).detach()
+        vectors = [manifold.random_tangent(x) for _ in range(2)]
+        return manifold, x, *[u / manifold.norm(x, u).reshape(-1, *[1] * manifold.ndim) for u in vectors]

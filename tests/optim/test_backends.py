@@ -1,0 +1,106 @@
+"""The fused kernels compute what the PyTorch operations define."""
+
+import pytest
+import torch
+
+import riemopt
+from manifolds._fused import Kernel, threads
+
+from .support import F32, F64, assert_same, each_rule, each_space, optimizer, snapshot, step_rows, table, twin
+
+
+def compare(rule, p, how, tolerance, **options):
+    q = twin(p)
+    fused, plain = optimizer(rule, [p], fused=True, **options), optimizer(rule, [q], fused=False, **options)
+    for _ in range(6):
+        gradient, index = torch.randn_like(p), torch.randperm(len(p))[: len(p) * 2 // 3]
+        step_rows(fused, p, gradient, index, how)
+        step_rows(plain, q, gradient, index, how)
+    assert_same(snapshot(fused, p), snapshot(plain, q), tolerance)
+
+
+@each_rule
+@each_space
+@pytest.mark.parametrize("how", ["dense", "rows", "lazy", "sparse"])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 2e-5), (F64, 1e-12)])
+def test_paths_agree(rule, space, how, dtype, tolerance):
+    compare(rule, table(space, 45, dtype), how, tolerance, stabilize=2)
+
+
+@each_space
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        ("SGD", {"nesterov": True, "dampening": 0, "weight_decay": 0.1, "max_grad_norm": 0.5}),
+        ("Adam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "maximize": True}),
+    ],
+)
+def test_paths_agree_on_options(space, rule, options):
+    compare(rule, table(space), "dense", 1e-12, **options)
+
+
+@pytest.mark.parametrize(
+    "shape", [(5, 1), (5, 8), (33, 17), (9, 64), (9, 65), (9, 128), (3, 1000), (6, 3, 5)]
+)
+@pytest.mark.parametrize("how", ["dense", "rows"])
+def test_paths_agree_at_every_width(shape, how):
+    compare("Adam", riemopt.ManifoldParameter(riemopt.PoincareBall().random(shape, dtype=F64)), how, 1e-12)
+
+
+@pytest.mark.parametrize(
+    "manifold", [riemopt.Sphere(retraction="exp"), riemopt.Stiefel(canonical=True)], ids=str
+)
+@pytest.mark.parametrize("rule", ["Adam", "Rprop"])
+def test_paths_agree_on_variants(manifold, rule):
+    compare(rule, riemopt.ManifoldParameter(manifold.random(9, 4, 2, dtype=F64)), "dense", 1e-12)
+
+
+@each_space
+@pytest.mark.parametrize(("fused", "calls"), [(None, 1), (False, 0)])
+def test_kernels_are_the_default(space, fused, calls, monkeypatch):
+    launches, launch = [], Kernel.__call__
+    monkeypatch.setattr(Kernel, "__call__", lambda *args: launches.append(1) or launch(*args))
+    p = table(space)
+    p.grad = torch.randn_like(p)
+    optimizer("Adam", [p], fused=fused).step()
+    assert len(launches) == calls
+
+
+@pytest.mark.parametrize("pool", ["openmp", "python"])
+def test_threads_change_nothing(pool, two_threads, monkeypatch):
+    if pool == "python":
+        monkeypatch.setattr(threads, "_openmp_parallel", lambda: None)
+    p = table("ball", 20_001)
+    q = twin(p)
+    p.grad = q.grad = torch.randn_like(p)
+    optimizer("Adam", [p]).step()
+    torch.set_num_threads(1)
+    optimizer("Adam", [q]).step()
+    assert_same(p, q)
+
+
+def test_fused_true_raises_without_a_kernel():
+    p = riemopt.ManifoldParameter(riemopt.Stiefel().random(100, 20))
+    p.grad = torch.randn_like(p)
+    with pytest.raises(RuntimeError, match="parameter 'w' has no fused kernel"):
+        optimizer("Adam", [("w", p)], fused=True).step()
+
+
+def test_a_kernel_tells_autograd_of_its_write():
+    p = table("sphere")
+    loss = (p * p).sum()
+    p.grad = torch.randn_like(p)
+    optimizer("SGD", [p]).step()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+def test_a_subclass_keeps_its_own_retraction():
+    class Stuck(riemopt.Sphere):
+        def retr(self, x, u):
+            return x
+
+    p = riemopt.ManifoldParameter(Stuck().random(3, 4))
+    start, p.grad = p.detach().clone(), torch.randn_like(p)
+    optimizer("Adam", [p]).step()
+    assert_same(p.detach(), start)

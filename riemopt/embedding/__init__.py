@@ -1,1 +1,19 @@
-__all__: list[str] = []
+"""Embedding hierarchies in hyperbolic space."""
+
+from ._edges import Edges
+from ._estimator import PoincareEmbedding
+from ._module import ManifoldEmbedding
+from ._plot import plot_disk
+from ._reader import read_edges, wordnet_mammals
+from ._scores import EmbeddingScores, score_embedding
+
+__all__ = [
+    "Edges",
+    "EmbeddingScores",
+    "ManifoldEmbedding",
+    "PoincareEmbedding",
+    "plot_disk",
+    "read_edges",
+    "score_embedding",
+    "wordnet_mammals",
+]

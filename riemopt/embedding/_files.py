@@ -1,0 +1,145 @@
+"""Writing files whole or not at all, and the model file."""
+
+import contextlib
+import errno
+import json
+import os
+import secrets
+import shutil
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+
+from ._edges import Edges, csr
+
+PathLike = str | os.PathLike[str]
+
+_FORMAT = "riemopt-embedding"
+_VERSION = 1
+
+
+def _open_beside(path: PathLike) -> tuple[Path, Path, IO[bytes]]:
+    """The real target, and a new hidden file in its folder."""
+    target = Path(os.path.realpath(path))
+    try:
+        if target.is_dir() or os.fspath(path).endswith(os.sep):
+            raise OSError(errno.EISDIR, "it is a folder")
+        if os.path.exists(path) and not target.is_file():
+            raise OSError(errno.EINVAL, "it is not a regular file")
+        if target.exists() and not os.access(target, os.W_OK):
+            raise OSError(errno.EACCES, "it is read-only")
+        if not target.parent.is_dir():
+            raise OSError(errno.ENOENT, "its folder does not exist")
+        draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
+        return target, draft, draft.open("xb")
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {os.fspath(path)}: {error.strerror}") from None
+
+
+def check_writable(path: PathLike) -> None:
+    """Fail now where `replacing(path)` would fail later."""
+    _, draft, file = _open_beside(path)
+    file.close()
+    draft.unlink()
+
+
+@contextlib.contextmanager
+def replacing(path: PathLike) -> Iterator[IO[bytes]]:
+    """A file that takes the place of `path` once it is complete and on the disk."""
+    target, draft, file = _open_beside(path)
+    try:
+        with file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        os.replace(draft, target)
+    except OSError as error:
+        raise OSError(error.errno, f"cannot write {os.fspath(path)}: {error.strerror}") from None
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+@dataclass
+class Snapshot:
+    """What a model file holds.
+
+    Attributes:
+        edges: The edges as they were given, before any closure.
+        losses: One for each epoch done so far, of `epochs` planned.
+        state: The trainer's own arrays, kept until it has finished.
+    """
+
+    settings: dict[str, Any]
+    edges: Edges
+    vectors: np.ndarray
+    losses: list[float]
+    epochs: int
+    state: dict[str, np.ndarray]
+
+
+def save_snapshot(snapshot: Snapshot, path: PathLike) -> None:
+    header = {
+        "format": _FORMAT,
+        "version": _VERSION,
+        "settings": snapshot.settings,
+        "epochs": snapshot.epochs,
+        "names": snapshot.edges.names,
+    }
+    matrix = snapshot.edges.matrix
+    arrays: dict[str, Any] = {
+        "header": np.frombuffer(json.dumps(header).encode(), np.uint8),
+        "vectors": snapshot.vectors,
+        "losses": np.array(snapshot.losses, np.float64),
+        "edge_starts": matrix.indptr,
+        "edge_parents": matrix.indices,
+        "edge_weights": matrix.data,
+    }
+    with replacing(path) as file:
+        np.savez(file, **arrays, **snapshot.state)
+
+
+def load_snapshot(path: PathLike) -> Snapshot:
+    name = os.fspath(path)
+    damaged = f"{name} is truncated or damaged, and cannot be read as a model"
+    with open(path, "rb") as file:
+        if not b"PK\x03\x04".startswith(file.read(4)):
+            raise ValueError(f"{name} is not a model file; `riemopt embed` writes those")
+        file.seek(0)
+        try:
+            with np.load(file, allow_pickle=False) as archive:
+                arrays = dict(archive)
+            header = dict(json.loads(arrays.pop("header").tobytes())) if "header" in arrays else {}
+        except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, TypeError, ValueError):
+            raise ValueError(damaged) from None
+    if header.get("format") != _FORMAT:
+        raise ValueError(f"{name} is not a model file, though it may be an export of one")
+    if header.get("version") != _VERSION:
+        raise ValueError(f"{name} has format version {header.get('version')}; upgrade riemopt to read it")
+    try:
+        return _checked_snapshot(header, arrays)
+    except (IndexError, KeyError, TypeError, ValueError) as error:
+        raise ValueError(f"{damaged} ({error})") from None
+
+
+def _checked_snapshot(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> Snapshot:
+    """The kernels index with these arrays unchecked, so everything is checked here."""
+    names, settings, vectors = list(header["names"]), dict(header["settings"]), arrays["vectors"]
+    matrix = csr(arrays["edge_weights"], arrays["edge_parents"], arrays["edge_starts"])
+    state = {key: arrays[key] for key in ("halfway", "rivals") if key in arrays}
+    if matrix.shape[0] != len(names):
+        raise ValueError("the edges do not match the names")
+    for points in (vectors, state.get("halfway", vectors)):
+        if points.shape != (len(names), settings["dim"]) or not (np.square(points).sum(1) < 1).all():
+            raise ValueError("the vectors are not one point of the ball for each name")
+    rivals = state.get("rivals", np.zeros((len(names), 0)))
+    if len(rivals) != len(names) or ((rivals < 0) | (rivals >= len(names))).any():
+        raise ValueError("the training state does not match the names")
+    edges = Edges._of(names, matrix)
+    return Snapshot(settings, edges, vectors, arrays["losses"].tolist(), int(header["epochs"]), state)

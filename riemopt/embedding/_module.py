@@ -1,0 +1,153 @@
+"""A look-up table of points on a manifold."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import torch
+
+from manifolds import ManifoldParameter, PoincareBall
+from manifolds._compat import native
+from manifolds._geoopt import geoopt
+from manifolds.parameter import check_manifold_type
+
+from ._checks import whole_number
+
+Tensor = torch.Tensor
+
+_START_SPREAD = 1e-3
+
+
+class ManifoldEmbedding(torch.nn.Module):
+    """`torch.nn.Embedding` for rows that are points on a manifold.
+
+    Gradients are sparse by default, so a Riemannian optimiser steps only the rows that were looked up.
+    On the ball the rows start near the origin, and elsewhere at random.
+
+    Args:
+        num_embeddings: The number of rows.
+        embedding_dim: The length of a row, or its shape, such as `(n, p)` on `Stiefel`.
+        manifold: By default `PoincareBall()`. It becomes a submodule, so a learned curvature is among
+            the `parameters()` and in the `state_dict()`.
+        padding_idx: A row that gets no gradient.
+        sparse: Whether the gradient of `weight` is sparse.
+
+    Attributes:
+        weight: The `ManifoldParameter` that holds the rows.
+        manifold: Their manifold.
+
+    Example:
+        >>> table = ManifoldEmbedding(100, 5)
+        >>> table.manifold.dist(table(torch.tensor([1, 2])), table(torch.tensor([3, 4]))).sum().backward()
+        >>> table.weight.grad.is_sparse
+        True
+    """
+
+    weight: ManifoldParameter
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int | Sequence[int],
+        manifold: geoopt.Manifold | None = None,
+        *,
+        padding_idx: int | None = None,
+        sparse: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        _weight: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        manifold = PoincareBall() if manifold is None else manifold
+        check_manifold_type(manifold)
+        rows = whole_number("num_embeddings", num_embeddings, 1)
+        sizes = embedding_dim if isinstance(embedding_dim, Sequence) else [embedding_dim]
+        shape = tuple(whole_number("embedding_dim", size, 1) for size in sizes)
+        if len(shape) < manifold.ndim:
+            raise ValueError(f"a point on {manifold.name} has {manifold.ndim} axes; embedding_dim is {shape}")
+        if padding_idx is not None and whole_number("padding_idx", padding_idx, -rows) >= rows:
+            raise IndexError(f"padding_idx is {padding_idx}, but there are only {rows} rows")
+        self.num_embeddings, self.embedding_dim, self.sparse = rows, embedding_dim, sparse
+        self.padding_idx = None if padding_idx is None else padding_idx % rows
+        self.manifold = manifold if device is None else manifold.to(device)
+        data = torch.empty(rows, *shape, device=device, dtype=dtype) if _weight is None else _weight
+        self.weight = ManifoldParameter(data, self.manifold)
+        if _weight is None:
+            self.reset_parameters()
+
+    @classmethod
+    def from_pretrained(
+        cls, embeddings: Any, manifold: geoopt.Manifold | None = None, *, freeze: bool = True, **options: Any
+    ) -> Self:
+        """A table that starts with a copy of `embeddings`, and does not train if `freeze` is set."""
+        placement = {name: options.pop(name, None) for name in ("device", "dtype")}
+        points = torch.as_tensor(embeddings, **placement).detach().clone()
+        if points.dim() < 2:
+            raise ValueError(f"embeddings must have a row for each point, got shape {tuple(points.shape)}")
+        shape = points.shape[1] if points.dim() == 2 else tuple(points.shape[1:])
+        table = cls(len(points), shape, manifold, device=points.device, _weight=points, **options)
+        table.manifold.assert_check_point_on_manifold(points)
+        table.weight.requires_grad_(not freeze)
+        return table
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """Draw new starting points."""
+        weight, manifold = self.weight, native(self.manifold)
+        if weight.is_meta:
+            return
+        if isinstance(manifold, PoincareBall):
+            weight.copy_(manifold.expmap0(_START_SPREAD * torch.randn_like(weight)))
+        elif hasattr(manifold, "random"):
+            weight.copy_(manifold.random(*weight.shape, dtype=weight.dtype, device=weight.device))
+        else:
+            weight.copy_(manifold.projx(torch.randn_like(weight)))
+
+    def forward(self, input: Tensor) -> Tensor:
+        """The rows at these indices, which may have any shape."""
+        if self.sparse and self.weight.dim() != 2:
+            return _SparseLookup.apply(self.weight, input, self.padding_idx)
+        return _look_up(self.weight, input, self.padding_idx, self.sparse)
+
+    def _keep_manifold(self) -> None:
+        """PyTorch puts in a plain Parameter wherever it cannot change the old one in place."""
+        weight = self._parameters.get("weight")
+        if weight is not None and getattr(weight, "manifold", None) is not self.manifold:
+            self.weight = ManifoldParameter(weight.data, self.manifold, weight.requires_grad)
+            self.weight.grad = weight.grad
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._keep_manifold()
+        return self
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self._keep_manifold()
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.num_embeddings}, {self.embedding_dim}{padding}, sparse={self.sparse}"
+
+
+def _look_up(weight: Tensor, indices: Tensor, padding_idx: int | None, sparse: bool) -> Tensor:
+    if weight.dim() == 2:
+        return torch.nn.functional.embedding(indices, weight, padding_idx, sparse=sparse)
+    rows = torch.nn.functional.embedding(indices, weight.reshape(len(weight), -1), padding_idx)
+    return rows.reshape(*indices.shape, *weight.shape[1:])
+
+
+class _SparseLookup(torch.autograd.Function):
+    """For rows that are not vectors, since a sparse gradient cannot pass back through a reshape."""
+
+    @staticmethod
+    def forward(ctx: Any, weight: Tensor, indices: Tensor, padding_idx: int | None) -> Tensor:
+        ctx.save_for_backward(indices)
+        ctx.shape, ctx.padding_idx = weight.shape, padding_idx
+        return _look_up(weight, indices, None, False).clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        rows, values = ctx.saved_tensors[0].flatten(), gradient.reshape(-1, *ctx.shape[1:])
+        if ctx.padding_idx is not None:
+            rows, values = rows[rows != ctx.padding_idx], values[rows != ctx.padding_idx]
+        return torch.sparse_coo_tensor(rows[None], values, ctx.shape, check_invariants=False), None, None

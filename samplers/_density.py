@@ -1,0 +1,130 @@
+"""One chain's density evaluated for all chains, by the fastest path that gives the same numbers.
+
+The paths, fastest first: `torch.vmap` recorded once and replayed; `torch.vmap`; a loop over the chains.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+from torch.distributions import Distribution
+
+from ._dynamics import Batched, by_chain
+from ._model import Model
+from ._replay import record
+from ._transitions import State, finite_chains
+
+# Calls at one point that must agree before the density counts as deterministic.
+_REPEATS = 4
+
+
+class VectorisedDensity:
+    """Maps blocks to a `State`. `path` says how, and `reason` why that is not the fastest way."""
+
+    def __init__(self, model: Model, x: Sequence[Tensor]) -> None:
+        self.model = model
+        self.path, self.reason, self.is_random = "vectorised", "", False
+        self._plain: Batched = self._vectorised
+        try:
+            self._vectorised(*x)
+        except Exception as error:  # a fault of the density itself is raised again by the loop
+            self.path, self.reason = "looped", f"torch.vmap refused it ({_first_sentence(error)})"
+            self._plain = self._looped
+        self._evaluate = self._plain
+
+    def __call__(self, x: Sequence[Tensor]) -> State:
+        try:
+            log_prob, *grad = self._evaluate(*x)
+        except torch.linalg.LinAlgError:
+            log_prob, *grad = self._looped(*x)
+        return State(x, log_prob, grad)
+
+    def speed_up(self, here: Sequence[Tensor], elsewhere: Sequence[Tensor]) -> None:
+        """Record the density `here`, and use the recording if it is right `elsewhere` too."""
+        if self._varies(here) or self.path != "vectorised":
+            return
+        try:
+            replay = record(self._vectorised, here)
+            faithful = all(agree(replay(*x), self._vectorised(*x)) for x in (elsewhere, here))
+        except Exception as error:
+            self.reason = f"it could not be traced ({_first_sentence(error)})"
+            return
+        if faithful:
+            self.path, self._evaluate = "traced", replay
+        else:
+            self.reason = "it does work outside PyTorch, which tracing would freeze"
+
+    def audit(self, state: State) -> bool:
+        """Whether the user's own function still gives `state`. If not, tracing ends for good."""
+        if self.is_random or agree([state.log_prob, *state.grad], self._plain(*state.x)):
+            return True
+        self.reason = "its value at a point changed during the run"
+        self.path, self._evaluate = "vectorised" if self.path == "traced" else self.path, self._plain
+        self._varies(state.x)
+        return False
+
+    def complaint(self, x: Sequence[Tensor]) -> str | None:
+        """What the checks of `torch.distributions`, which are off while sampling, say of one chain at `x`."""
+        try:
+            self.model.log_density(*[block.clone() for block in x])
+        except ValueError as error:
+            return " ".join(str(error).split())[:300]
+        return None
+
+    def _varies(self, x: Sequence[Tensor]) -> bool:
+        first = self._plain(*x)
+        if not all(agree(first, self._plain(*x)) for _ in range(_REPEATS - 1)):
+            self.is_random, self.reason = True, "it is random: two calls at one point disagree"
+        return self.is_random
+
+    def _vectorised(self, *x: Tensor) -> list[Tensor]:
+        return _with_gradient(torch.vmap(self.model.log_density, randomness="different"), x)
+
+    def _looped(self, *x: Tensor) -> list[Tensor]:
+        def one_chain(*blocks: Tensor) -> list[Tensor]:
+            if not finite_chains(*blocks):
+                return [torch.tensor(math.nan)] * (1 + len(blocks))
+            return _with_gradient(self.model.log_density, [block[0] for block in blocks])
+
+        return by_chain(one_chain, x, [x[0].new_empty(len(x[0]), dtype=self.model.dtype), *x])
+
+
+def _with_gradient(function: Batched, x: Sequence[Tensor]) -> list[Tensor]:
+    leaves = [block.detach().requires_grad_() for block in x]
+    with torch.enable_grad(), _unvalidated():
+        value = function(*leaves)
+        assert isinstance(value, Tensor)
+        if not value.requires_grad:  # a branch that returns a constant
+            return [value, *map(torch.zeros_like, x)]
+        grads = torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
+    return [value.detach(), *(grad.contiguous() for grad in grads)]
+
+
+@contextlib.contextmanager
+def _unvalidated() -> Iterator[None]:
+    """Validation branches on values, which `vmap` cannot, and raises on a proposal that should be rejected."""
+    before = Distribution._validate_args
+    Distribution.set_default_validate_args(False)
+    try:
+        yield
+    finally:
+        Distribution.set_default_validate_args(before)
+
+
+def agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    """Whether two evaluations differ by no more than a change in the order of summation would explain."""
+    precision = 32 * max(torch.finfo(tensor.dtype).eps for tensor in first)
+    for a, b in zip(first, second, strict=True):
+        a, b = (tensor.reshape(len(tensor), -1) for tensor in (a, b))
+        size = a.abs().nan_to_num(0, 0, 0).amax(1, keepdim=True) + 1
+        if not (((a - b).abs() <= precision * size) | ~(a.isfinite() | b.isfinite())).all():
+            return False
+    return True
+
+
+def _first_sentence(error: Exception) -> str:
+    return str(error).strip().split("\n")[0].split(". ")[0]

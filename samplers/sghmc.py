@@ -1,0 +1,122 @@
+"""Stochastic-gradient Hamiltonian Monte Carlo."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from manifolds._groups import Group, check_number
+
+from ._requirements import check_count, check_friction
+from ._target import Part, Target
+from ._transitions import State, thermostat_spread
+from ._unadjusted import UnadjustedSampler
+
+__all__ = ["SGHMC", "SGRHMC"]
+
+
+class SGHMC(UnadjustedSampler):
+    """Langevin dynamics with momentum along geodesics, after Chen, Fox and Guestrin (2014).
+
+    The integrator is BAOAB with time step √ε, and the velocity persists between steps. Once `rows=` has
+    been used it is ABOBA, which is as accurate and, unlike BAOAB, stays so when blocks take turns. Either
+    calls the closure once for each inner step, and the closure may use a minibatch. `Sampler` describes
+    the records.
+
+    Args:
+        params: Parameters or groups, as for an optimiser.
+        epsilon: The square of the time step.
+        n_steps: Inner steps in each call of `step`.
+        alpha: The fraction of the velocity that friction removes in each inner step.
+        gradient_noise: The variance of a minibatch's gradient along each direction, under the metric. That
+            much less noise is injected, so that minibatches do not heat the chain.
+        chains: Treat the first axis of every parameter as this many independent chains.
+        stabilize: Project each row onto its manifold on every k-th of its steps.
+        generator: The source of noise.
+        temperature: Sample the density raised to the power `1 / temperature`.
+        fused: `None` uses a fused kernel where there is one, `False` never, and `True` insists.
+    """
+
+    _SAVED = (*UnadjustedSampler._SAVED, "n_steps", "_by_blocks")
+    _rule_name = "SGHMC"
+    _by_blocks = False
+
+    def __init__(
+        self,
+        params: Any,
+        epsilon: float = 1e-3,
+        n_steps: int = 1,
+        alpha: float = 0.1,
+        *,
+        gradient_noise: float = 0.0,
+        chains: int | None = None,
+        stabilize: int | None = None,
+        generator: torch.Generator | None = None,
+        temperature: float = 1.0,
+        fused: bool | None = None,
+    ) -> None:
+        self.n_steps = check_count("n_steps", n_steps)
+        defaults = {"epsilon": epsilon, "alpha": alpha, "gradient_noise": gradient_noise}
+        defaults_and_options = {**defaults, "stabilize": stabilize, "fused": fused}
+        super().__init__(
+            params, defaults_and_options, chains=chains, generator=generator, temperature=temperature
+        )
+
+    def _check_group(self, group: Group) -> None:
+        super()._check_group(group)
+        check_friction(group["alpha"])
+        check_number("gradient_noise", group["gradient_noise"], lambda variance: variance >= 0, "at least 0")
+        self._thermostat(group)
+
+    def _thermostat(self, group: Group) -> dict[str, Any]:
+        keep, heat = 1 - float(group["alpha"]), float(group["lr"]) * float(group["gradient_noise"])
+        return {"keep": keep, "spread": thermostat_spread(keep, heat, self.temperature)}
+
+    def _velocity(self, part: Part) -> Tensor:
+        """The whole parameter's velocities, drawn for all its rows when the first of them moves."""
+        state, p = self.state[part.parameter], part.parameter
+        if "velocity" not in state:
+            x = self._part(part.group, p).read()
+            state["velocity"] = part.dynamics.velocity(x, self._random()).view(p.shape)
+            state["velocity"] *= math.sqrt(self.temperature)
+        state["velocity"] = state["velocity"].to(p)
+        return state["velocity"]
+
+    def _advance(self, target: Target) -> State:
+        # BAOAB leaves half a kick for the next step, and other blocks' moves would make it stale: on a
+        # coupled Gaussian that inflates the variance by a tenth.
+        self._by_blocks = self._by_blocks or any(part.index is not None for part in target.parts)
+        for _ in range(check_count("n_steps", self.n_steps)):
+            state = self._drift_and_evaluate(target) if self._by_blocks else self._evaluate(target)
+            for part, x, grad in zip(target.parts, state.x, state.grad, strict=True):
+                self._remember(part, x)
+                velocity = self._velocity(part)
+                v, h = part.read(velocity), math.sqrt(part.group["lr"])
+                move = part.dynamics.boba if self._by_blocks else part.dynamics.baoab
+                move(x, v, grad, h, **self._thermostat(part.group), generator=self._random(), out=[x, v])
+                part.write(x)
+                part.write(v, velocity)
+            self._undo_overflow(target)
+        return state
+
+    def _drift_and_evaluate(self, target: Target) -> State:
+        origin = [part.read().clone() for part in target.parts]
+        headings = [part.read(self._velocity(part)).clone() for part in target.parts]
+        try:
+            for part, x, v in zip(target.parts, origin, headings, strict=True):
+                x, v = part.dynamics.drift(x, v, math.sqrt(part.group["lr"]))
+                part.write(x)
+                part.write(v, self._velocity(part))
+            self._undo_overflow(target, origin)
+            return self._evaluate(target, origin)
+        except BaseException:
+            target.move_to(origin)
+            for part, v in zip(target.parts, headings, strict=True):
+                part.write(v, self._velocity(part))
+            raise
+
+
+SGRHMC = SGHMC

@@ -32,6 +32,8 @@ def write(path: str | os.PathLike[str], content: Mapping[str, Any]) -> None:
     target = Path(path).resolve()
     if not target.parent.is_dir():
         raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its folder does not exist")
+    if target.exists() and not target.is_file():
+        raise ValueError(f"cannot save to {os.fspath(path)}: it is not a regular file")
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "xb") as file:

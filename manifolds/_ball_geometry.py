@@ -6,6 +6,7 @@ functions of scalars also serve numba kernels, through `_fused.scalar`.
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +18,8 @@ from ._vector import VectorGeometry, pairwise_gaps
 # A point this far beyond the boundary is a mistake rather than rounding.
 _OUTSIDE = -4e-3
 _LEAST_MARGIN = 2.0**-53
+# In units of 1/√c.
+_LONGEST_STEP = 10.0
 
 
 def radius_limit(dtype: torch.dtype) -> float:
@@ -52,6 +55,7 @@ class BallGeometry(VectorGeometry):
     step_limit: Value
 
     conformal = True
+    keeps_precision = True
 
     @classmethod
     def of(cls, c: Value, dtype: torch.dtype) -> "BallGeometry":
@@ -61,14 +65,11 @@ class BallGeometry(VectorGeometry):
         return margin(ops.dot(x, x), self.c)
 
     def inner(self, x: Value, u: Value, v: Value) -> Value:
-        a = self.margin(x)
-        return 4 / (a * a) * ops.dot(u, v)
-
-    def _clip(self, x: Value, limit: Value) -> Value:
-        return x * ops.sqrt(ops.shrink(self.c * ops.dot(x, x), limit * limit))
+        inverse = 1 / self.margin(x)
+        return 4 * inverse * inverse * ops.dot(u, v)
 
     def projx(self, x: Value) -> Value:
-        return self._clip(x, self.limit)
+        return x * ops.shrink_root(self.c * ops.dot(x, x), self.limit)
 
     def egrad2rgrad(self, x: Value, gradient: Value) -> Value:
         a = self.margin(x)
@@ -80,23 +81,50 @@ class BallGeometry(VectorGeometry):
     def outward(self, x: Value) -> Value:
         return self.margin(x) * self.logmap0(x)
 
-    def _geodesic_end(self, x: Value, u: Value) -> Value:
+    def expmap(self, x: Value, u: Value) -> Value:
         a = self.margin(x)
         inverse = 1 / a
         half_length2 = self.c * ops.dot(u, u) * (inverse * inverse)
         tanhc, sech2 = ops.tanhc_sech2(half_length2)
         w = (tanhc * inverse) * u
         scale = a / (a * sech2 + self.c * ops.dot(x + w, x + w))
-        return x + scale * (w + (tanhc * tanhc * half_length2) * x)
-
-    def expmap(self, x: Value, u: Value) -> Value:
-        return self.projx(self._geodesic_end(x, u))
+        return self.projx(x + scale * (w + (tanhc * tanhc * half_length2) * x))
 
     def retr(self, x: Value, u: Value) -> Value:
+        return self.move(x, u, [])[0]
+
+    def move(self, x: Value, u: Value, vectors: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """`expmap` and `transp` from the inner products of the arguments alone: one sweep in a kernel.
+
+        With y = x ⊕ w, transport is the gyration gyr[x, w], scaled. Expanding |x + w|² costs a factor
+        of exp(2·length) in precision, which is why the length of a step is capped.
+        """
+        c, a, norm2 = self.c, self.margin(x), self.c * ops.dot(x, x)
+        inverse = 1 / a
+        half_length2 = c * ops.dot(u, u) * (inverse * inverse)
+        cut = ops.shrink_root(half_length2, _LONGEST_STEP / 2)
+        half_length2 = half_length2 * cut * cut
+        tanhc = ops.short_tanhc(half_length2)
+        w, tanh2 = (cut * tanhc * inverse) * u, tanhc * tanhc * half_length2
+        overlap = c * ops.dot(x, w)
+        scale = 1 / (1 + 2 * overlap + norm2 * tanh2)
+        b = a * (1 - tanh2) * scale
+
         # A point that was put well beyond the step limit is not dragged back to it.
-        a = self.margin(x)
-        beyond = ops.where(a < 1 - self.step_limit, ops.sign(a), 0.0)
-        return self._clip(self._geodesic_end(x, u), self.step_limit + beyond * (self.limit - self.step_limit))
+        limit = self.step_limit + ops.where(a < 1 - self.step_limit, ops.sign(a), 0.0) * (
+            self.limit - self.step_limit
+        )
+        reach2 = norm2 + (a - b)
+        clip = ops.shrink_root(reach2, limit)
+        y = x + ((clip - 1 + clip * a * scale * tanh2) * x + (clip * a * scale) * w)
+        stretch = ops.at_least(b, (1 - limit) * (1 + limit)) * inverse
+
+        def carry(v: Value) -> Value:
+            along_x, along_w, turn = c * ops.dot(x, v), c * ops.dot(w, v), 2 * stretch * scale
+            of_x, of_w = (1 + 2 * overlap) * along_w - tanh2 * along_x, norm2 * along_w + along_x
+            return stretch * v + (turn * of_x) * x - (turn * of_w) * w
+
+        return y, [carry(v) for v in vectors]
 
     def flow(self, x: Value, v: Value, t: Value) -> tuple[Value, Value]:
         y = self.expmap(x, t * v)

@@ -21,6 +21,8 @@ class Geometry:
     flat: ClassVar[bool] = False
     # Whether the metric is a multiple of the coordinates' own inner product.
     conformal: ClassVar[bool] = False
+    # Whether `move` may combine float32 vectors in float32, given float64 inner products.
+    keeps_precision: ClassVar[bool] = False
     # Whether the PyTorch path evaluates the formulas in float64, as kernels do.
     wide: ClassVar[bool] = True
 
@@ -74,6 +76,7 @@ class FlatGeometry(Geometry):
 
     ndim = 0
     flat = True
+    keeps_precision = True
     wide = False
 
     def square(self, x: Value, u: Value) -> Value:

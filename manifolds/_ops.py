@@ -52,6 +52,18 @@ at_least = _operation("at_least", torch.clamp_min, max)
 at_most = _operation("at_most", torch.clamp_max, min)
 
 
+def rarely(condition: Value, value: Callable[[], Value], otherwise: Value) -> Value:
+    """`where(condition, value(), otherwise)` for per-point numbers. A kernel skips `value` when it can."""
+    if isinstance(condition, Traced):
+        return condition.apply("rarely", condition, value, otherwise)
+    return where(condition, value(), otherwise)
+
+
+def evaluated(vector: Value) -> Value:
+    """`vector`, with its factors multiplied in now. A kernel would otherwise take them out of a `dot`."""
+    return vector.apply("evaluated", vector) if isinstance(vector, Traced) else vector
+
+
 def _last_axes(ndim: int) -> tuple[int, ...]:
     return tuple(range(-ndim, 0))
 
@@ -93,6 +105,11 @@ def shrink(size: Value, limit: Value) -> Value:
     return where(size <= limit, 1.0, limit / at_least(size, limit))
 
 
+def shrink_root(square: Value, limit: Value) -> Value:
+    """`shrink(sqrt(square), limit)`, for a limit that is seldom reached."""
+    return rarely(square > limit * limit, lambda: limit / sqrt(at_least(square, limit * limit)), 1.0)
+
+
 def sinc_cos(square: Value) -> tuple[Value, Value]:
     """sin(z)/z and cos(z), as smooth functions of z²."""
     small = square < SERIES_BELOW
@@ -113,6 +130,10 @@ def tanhc_sech2(square: Value) -> tuple[Value, Value]:
         where(small, 1 + square * (square * (2 / 15) - 1 / 3), grown * inverse / z),
         where(small, 1 + square * (square * (2 / 3) - 1), 4 * (grown + 1) * inverse * inverse),
     )
+
+
+# tanh(z)/z as a function of z², for z up to 5.
+short_tanhc = _operation("short_tanhc", *[lambda square: tanhc_sech2(square)[0]] * 2)
 
 
 def asinhc(square: Value) -> Value:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from . import _ops as ops
+from ._fused_dist import FusedDistance, can_fuse
 from ._geometry import Geometry, wide_dtype
 from ._ops import Value
 from .base import Manifold, Tensor, result_dtype, standard_normal_like
@@ -137,7 +138,17 @@ class VectorManifold(Manifold):
 
     def dist(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
         """The geodesic distance. Its gradient where the points meet is zero."""
-        return self._evaluate(lambda g, x, y: g.dist(x, y), x, y, dim=dim, keepdim=keepdim)
+
+        def definition(x: Tensor, y: Tensor, keepdim: bool = True) -> Tensor:
+            return self._evaluate(lambda g, x, y: g.dist(x, y), x, y, dim=dim, keepdim=keepdim)
+
+        if dim == -1 and can_fuse(x, y):
+            geometry = self._geometry(x)
+            # A kernel gives no gradient for a curvature that is being learned.
+            if not any(getattr(constant, "requires_grad", False) for constant in vars(geometry).values()):
+                distance = FusedDistance.apply(x, y, geometry, definition)
+                return distance if keepdim else distance.squeeze(-1)
+        return definition(x, y, keepdim)
 
     def dist2(self, x: Tensor, y: Tensor, *, keepdim: bool = False, dim: int = -1) -> Tensor:
         """The squared geodesic distance, smooth where the points meet."""

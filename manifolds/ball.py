@@ -19,8 +19,8 @@ class PoincareBall(MobiusOperations):
 
     The curvature is −c. Results are clipped only as far inside as their dtype needs: at c = 1, about
     15 from the origin in float32 and 34 in float64. `retr`, an optimiser's step, follows the exact
-    geodesic but stops at 12.2 (32.3), from where small steps can still bring a point back. Distances
-    and maps at a point outside the ball are NaN.
+    geodesic for a length of up to 10, and stops at 12.2 (32.3), from where small steps can still bring
+    a point back. Distances and maps at a point outside the ball are NaN.
 
     Args:
         c: A positive number.

@@ -1,6 +1,7 @@
 """The unit sphere."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -16,6 +17,7 @@ __all__ = ["Sphere"]
 @dataclass(frozen=True)
 class SphereGeometry(VectorGeometry):
     conformal = True
+    keeps_precision = True
 
     def projx(self, x: Value) -> Value:
         return x * (1 / ops.sqrt(ops.dot(x, x)))
@@ -40,6 +42,14 @@ class SphereGeometry(VectorGeometry):
     def transp(self, x: Value, y: Value, v: Value) -> Value:
         middle = x + y
         return v - ops.ratio(2 * ops.dot(y, v), ops.dot(middle, middle)) * middle
+
+    def move(self, x: Value, u: Value, vectors: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """`retr` and `transp` from the inner products of the arguments alone: one sweep in a kernel."""
+        norm2, overlap = ops.dot(x, x), ops.dot(x, u)
+        scale = 1 / ops.sqrt(norm2 + 2 * overlap + ops.dot(u, u))
+        turn = scale / (1 + scale * (norm2 + overlap))
+        y = scale * x + scale * u
+        return y, [v - (turn * (ops.dot(x, v) + ops.dot(u, v))) * (x + y) for v in vectors]
 
     def _chords(self, x: Value, y: Value) -> tuple[Value, Value]:
         """The straight distances from `y` to `x` and to its antipode."""
@@ -73,6 +83,8 @@ class SphereGeometry(VectorGeometry):
 
 @dataclass(frozen=True)
 class ExactSphereGeometry(SphereGeometry):
+    move = VectorGeometry.move
+
     def retr(self, x: Value, u: Value) -> Value:
         return self.expmap(x, u)
 

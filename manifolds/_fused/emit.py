@@ -26,11 +26,13 @@ WIDEST_UNROLLED = 64
 
 _ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.int64: I64, torch.bool: I8}
 _CACHE_LINE = 64
+# Reductions run in float64, this many lanes at a time.
+_WIDE_LANES = 8
 
 
 def tile_size(width: int) -> int:
     """As many points as stay in the first-level cache together, in a few sizes."""
-    return LARGEST_TILE if 1 < width <= 16 else 16 if 1 < width <= 32 else 8 if width <= 512 else 1
+    return LARGEST_TILE if 1 < width <= 16 else 16 if 1 < width <= 64 else 8 if width <= 512 else 1
 
 
 class Emitter:
@@ -137,16 +139,33 @@ class Emitter:
         """Everything of one extent and depth that is not a sweep's work."""
         b = self.b
         for node in self.program.nodes:
-            if node.extent != extent or node.depth != depth:
+            if node.extent != extent or node.depth != depth or node.is_rare:
                 continue
             if node.operation == "literal":
                 self.values[node.number] = literal(F64, self.tile, node.detail)
             elif node.operation == "constant":
                 word = b.load(b.at(self.job, len(HEADER) + len(self.pointers) + node.detail))
                 self.values[node.number] = b.splat(b.bitcast(word, F64), self.tile)
+            elif node.operation == "rarely":
+                self._compute_rare(node)
             elif node.operation not in ("input", *REDUCTIONS):
-                operands = [self.values[source.number] for source in node.inputs]
-                self.values[node.number] = b.compute(node.operation, operands, F64)
+                self._compute_node(node)
+
+    def _compute_node(self, node: Symbol) -> None:
+        operands = [self.values[source.number] for source in node.inputs]
+        self.values[node.number] = self.b.compute(node.operation, operands, F64)
+
+    def _compute_rare(self, node: Symbol) -> None:
+        b = self.b
+        condition, _, usual = (self.values.get(source.number) for source in node.inputs)
+        before = b.block
+        with b.if_then(b.any_lane(b.and_(condition, self.present)), likely=False):
+            for guarded in node.detail:
+                self._compute_node(guarded)
+            mixed, inside = b.select(condition, self.values[node.inputs[1].number], usual), b.block
+        result = self.values[node.number] = b.phi(mixed.type)
+        result.add_incoming(usual, before)
+        result.add_incoming(mixed, inside)
 
     def _spill(self, goals: list[Symbol]) -> None:
         """Store the per-point values that a sweep towards `goals` will use."""
@@ -158,21 +177,22 @@ class Emitter:
                 pending.extend(node.inputs)
             elif node.extent == Extent.POINT and node.number not in self.spilled:
                 self.spilled[node.number] = self.b.reserve(self.element, self.tile)
-                self.b.write(self.values[node.number], self.spilled[node.number])
+                self.b.write(self.b.narrow(self.values[node.number], self.element), self.spilled[node.number])
 
-    def _each_chunk(self, body: Callable[[Any, Any], None]) -> None:
-        """Call `body(offset, mask)` for each vector's worth of coordinates."""
+    def _each_chunk(self, body: Callable[[Any, int, Any], None]) -> None:
+        """Call `body(offset, lanes, mask)` for each vector's worth of coordinates."""
         b = self.b
         if self.fixed_width is not None:
             for offset in range(0, self.fixed_width, self.lanes):
                 left = self.fixed_width - offset
-                body(I64(offset), None if left >= self.lanes else b.first_lanes(left, self.lanes))
+                lanes = self.lanes if left > _WIDE_LANES else _WIDE_LANES
+                body(I64(offset), lanes, None if left >= lanes else b.first_lanes(left, lanes))
             return
         whole = b.and_(self.width, I64(-self.lanes))
         with b.loop(I64(0), whole, self.lanes) as offset:
-            body(offset, None)
+            body(offset, self.lanes, None)
         with b.if_then(b.icmp_signed("<", whole, self.width)):
-            body(whole, b.first_lanes(b.sub(self.width, whole), self.lanes))
+            body(whole, self.lanes, b.first_lanes(b.sub(self.width, whole), self.lanes))
 
     def _sweep(self, number: int, lane: Any, goals: list[Symbol], use: Callable[..., None]) -> None:
         """Evaluate `goals` along one point, handing each chunk to `use(values, offset, mask)`."""
@@ -185,20 +205,20 @@ class Emitter:
         upcoming = [self._row(name, ahead) for name in swept[number :: self.program.depth + 1]]
         stored: set[int] = set()
 
-        def chunk(offset: Any, mask: Any) -> None:
+        def chunk(offset: Any, lanes: int, mask: Any) -> None:
             @functools.cache
             def value(number: int) -> Any:
                 node = nodes[number]
                 if node.extent == Extent.SHARED:
-                    shared = b.splat(b.extract_element(self.values[number], I32(0)), self.lanes)
+                    shared = b.splat(b.extract_element(self.values[number], I32(0)), lanes)
                     return b.convert(shared, self.element)
                 if node.extent == Extent.POINT:
-                    return b.splat(b.load(b.at(self.spilled[number], lane)), self.lanes)
+                    return b.splat(b.load(b.at(self.spilled[number], lane)), lanes)
                 if node.operation == "input":
-                    coordinates = b.read(b.at(rows[node.detail[0]], offset), self.lanes, mask)
+                    coordinates = b.read(b.at(rows[node.detail[0]], offset), lanes, mask)
                     return b.convert(coordinates, self.element)
                 if number in self.in_scratch:
-                    return b.read(slot(number), self.lanes)
+                    return b.read(slot(number), lanes)
                 result = b.compute(node.operation, [value(n.number) for n in node.inputs], self.element)
                 if number in kept:
                     b.write(result, slot(number))
@@ -219,31 +239,37 @@ class Emitter:
 
     def _reduce(self, sweep: int) -> None:
         b, reductions = self.b, self.program.reductions(sweep)
-        terms = [node.inputs[0] for node in reductions]
-        zero = literal(self.element, self.lanes, 0.0)
-        totals = [b.reserve(self.element, self.tile * self.lanes) for _ in reductions]
-        running = [b.reserve(zero.type) for _ in reductions]
+        vectors = list({source.number: source for node in reductions for source in node.inputs}.values())
+        # Adding to minus zero changes nothing, so the first addition can be dropped.
+        empty = [literal(F64, _WIDE_LANES, -0.0 if node.operation == "dot" else 0.0) for node in reductions]
+        running = [b.reserve(start.type) for start in empty]
+        totals = [b.reserve(F64, self.tile * _WIDE_LANES) for _ in reductions]
 
         def combine(node: Symbol, total: Any, term: Any) -> Any:
-            return b.compute("add" if node.operation == "sum" else "larger", [total, term], self.element)
+            return b.compute("add" if node.operation == "dot" else "larger", [total, term], F64)
 
         def accumulate(values: list[Any], offset: Any, mask: Any) -> None:
-            for node, total, term in zip(reductions, running, values, strict=True):
-                term = term if node.operation == "sum" else b.compute("abs", [term], self.element)
-                before = b.load(total)
-                after = combine(node, before, term)
-                b.store(after if mask is None else b.select(mask, after, before), total)
+            if mask is not None:
+                values = [b.select(mask, value, value.type(None)) for value in values]
+            for first in range(0, values[0].type.count, _WIDE_LANES):
+                parts = {
+                    n.number: b.part(v, first, _WIDE_LANES) for n, v in zip(vectors, values, strict=True)
+                }
+                for node, total in zip(reductions, running, strict=True):
+                    factors = [parts[source.number] for source in node.inputs]
+                    term = b.compute("mul" if node.operation == "dot" else "abs", factors, F64)
+                    b.store(combine(node, b.load(total), term), total)
 
-        self._spill(terms)
+        self._spill(vectors)
         with b.loop(I64(0), self.filled, 1) as lane:
-            for total in running:
-                b.store(zero, total)
-            self._sweep(sweep, lane, terms, accumulate)
+            for start, total in zip(empty, running, strict=True):
+                b.store(start, total)
+            self._sweep(sweep, lane, vectors, accumulate)
             for total, rows in zip(running, totals, strict=True):
-                b.write(b.load(total), b.at(rows, b.mul(lane, I64(self.lanes))))
+                b.write(b.load(total), b.at(rows, b.mul(lane, I64(_WIDE_LANES))))
         for node, rows in zip(reductions, totals, strict=True):
-            partial = [b.read(b.at(rows, i * self.lanes), self.lanes) for i in range(self.tile)]
-            self.values[node.number] = b.convert(b.fold_rows(partial, functools.partial(combine, node)), F64)
+            partial = [b.read(b.at(rows, i * _WIDE_LANES), _WIDE_LANES) for i in range(self.tile)]
+            self.values[node.number] = b.fold_rows(partial, functools.partial(combine, node))
 
     def _write(self, valid: Any) -> None:
         b, program = self.b, self.program

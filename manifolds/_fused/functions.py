@@ -6,6 +6,9 @@ The C library's take one number at a time, which would cost more than the rest o
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
+from numpy.polynomial.polynomial import polyadd, polymulx
+
 from .. import _ops as ops
 from .._ops import Value
 
@@ -46,9 +49,19 @@ def _asinh(x: Value) -> Value:
     return ops.sign(x) * _log1p(size + size * size / (1 + ops.sqrt(1 + size * size)))
 
 
+def _short_tanhc(square: Value) -> Value:
+    """Lambert's continued fraction 1/(1 + z²/(3 + z²/(5 + …))), as a ratio of polynomials."""
+    numerator, denominator = np.ones(1), np.full(1, 33.0)
+    for odd in range(31, 0, -2):
+        numerator, denominator = denominator, polyadd(odd * denominator, polymulx(numerator))
+    top, bottom = ((terms / denominator[0]).tolist() for terms in (numerator, denominator))
+    return _polynomial(square, top) / _polynomial(square, bottom)
+
+
 EXPANSIONS: dict[str, Callable[..., Value]] = {
     "expm1": _expm1,
     "asinh": _asinh,
+    "short_tanhc": _short_tanhc,
     "sign": lambda x: ops.where(x > 0, 1.0, ops.where(x < 0, -1.0, 0.0)),
     "at_least": lambda x, bound: ops.where(x < bound, bound, x),
     "at_most": lambda x, bound: ops.where(x > bound, bound, x),

@@ -55,7 +55,8 @@ class Kernel:
             written in `_ops`, and returns a `Result`.
         operands: The tensors that the kernel works on. Those of shape `(width,)` share one width.
         constants: How many floats the kernel takes at each call.
-        dtype: The precision of arithmetic on coordinates. Per-point arithmetic is always float64.
+        dtype: The precision of arithmetic on coordinates. Dot products and per-point arithmetic are
+            always float64.
 
     Example:
         >>> from manifolds._fused import Result

@@ -11,6 +11,7 @@ BIT, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "round": "rint", "sin": "sin", "cos": "cos"}
+_LARGEST_F32 = float.fromhex("0x1.fffffep127")
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 
 
@@ -88,6 +89,9 @@ class Builder(ir.IRBuilder):
         return self.invoke_named(name, kind, pointer, I32(align), mask, kind(None))
 
     def write(self, value: Any, pointer: Any, mask: Any = None) -> None:
+        if isinstance(mask, ir.Constant):
+            # A masked store would hold up the load of the next row, which its unused lanes overlap.
+            value, mask = self.part(value, 0, sum(bit.constant for bit in mask.constant)), None
         value = self.convert(value, pointer.type.pointee)
         align, pointer = size_of(value.type.element), self.bitcast(pointer, value.type.as_pointer())
         if mask is None:
@@ -98,7 +102,7 @@ class Builder(ir.IRBuilder):
 
     def prefetch(self, pointer: Any) -> None:
         address = self.bitcast(pointer, I8.as_pointer())
-        self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(3), I32(1))
+        self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
 
     def convert(self, value: Any, element: Any) -> Any:
         source, target = value.type.element, ir.VectorType(element, value.type.count)
@@ -134,6 +138,24 @@ class Builder(ir.IRBuilder):
         if operation == "!=":
             return self.fcmp_unordered(operation, *operands)
         return getattr(self, f"_{operation}")(*operands)
+
+    def _evaluated(self, x: Any) -> Any:
+        return x
+
+    def any_lane(self, mask: Any) -> Any:
+        bits = self.bitcast(mask, ir.IntType(mask.type.count))
+        return self.icmp_unsigned("!=", bits, bits.type(0))
+
+    def part(self, vector: Any, first: int, lanes: int) -> Any:
+        return self.shuffle_vector(vector, vector, _indices(range(first, first + lanes)))
+
+    def narrow(self, value: Any, element: Any) -> Any:
+        """`convert` that saturates: an infinite factor would turn a zero coordinate into NaN."""
+        if value.type.element == F64 and element == F32:
+            for comparison, bound in ((">", _LARGEST_F32), ("<", -_LARGEST_F32)):
+                edge = literal(F64, value.type.count, bound)
+                value = self.select(self.fcmp_ordered(comparison, value, edge), edge, value)
+        return self.convert(value, element)
 
     def _neg(self, x: Any) -> Any:
         return self.fneg(x)

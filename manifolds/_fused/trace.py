@@ -15,7 +15,7 @@ import numpy as np
 from .._ops import Traced, Value
 from .functions import EXPANSIONS
 
-REDUCTIONS = ("sum", "peak")
+REDUCTIONS = ("dot", "peak")
 
 
 class Extent(enum.IntEnum):
@@ -63,12 +63,26 @@ class _Arithmetic(Traced):
         if operation in EXPANSIONS:
             return EXPANSIONS[operation](*operands)
         graph = next(operand.graph for operand in operands if isinstance(operand, Symbol))
+        if operation == "rarely":
+            return graph.record_rare(*operands)
         symbols = [graph.lift(operand) for operand in operands]
-        if operation == "dot":
-            return Symbol.apply("sum", symbols[0] * symbols[1])
-        if operation in REDUCTIONS and symbols[0].extent != Extent.COORDINATE:
-            return symbols[0] if operation == "sum" else abs(symbols[0])
+        if all(symbol.extent != Extent.COORDINATE for symbol in symbols):
+            return graph.record({"dot": "mul", "peak": "abs"}.get(operation, operation), symbols)
+        if operation == "neg":
+            return -1.0 * symbols[0]
+        if operation == "dot" or (operation == "mul" and symbols[0].extent != symbols[1].extent):
+            return _factored_product(graph, operation, symbols)
         return graph.record(operation, symbols)
+
+
+def _factored_product(graph: "Graph", operation: str, symbols: Sequence["Symbol"]) -> "Symbol":
+    """Gather per-point factors, which cost little there and let equal dot products be taken once."""
+    parts = [part for symbol in symbols for part in (symbol.inputs if symbol.is_scaled_vector else [symbol])]
+    vectors = [part for part in parts if part.extent == Extent.COORDINATE]
+    factors = [part for part in parts if part.extent != Extent.COORDINATE]
+    if operation == "mul":
+        return graph.record("mul", [functools.reduce(operator.mul, factors), *vectors])
+    return functools.reduce(operator.mul, [*factors, graph.record("dot", vectors)])
 
 
 class Symbol(_Arithmetic):
@@ -81,7 +95,12 @@ class Symbol(_Arithmetic):
         self.extent = extent
         self.depth: int = max((node.depth for node in inputs), default=0) + (operation in REDUCTIONS)
         self.number = len(graph.nodes)
+        self.is_rare = False
         graph.nodes.append(self)
+
+    @property
+    def is_scaled_vector(self) -> bool:
+        return self.operation == "mul" and [n.extent for n in self.inputs].count(Extent.COORDINATE) == 1
 
 
 class Graph:
@@ -101,11 +120,22 @@ class Graph:
 
     def record(self, operation: str, inputs: Sequence[Symbol]) -> Symbol:
         numbers = [node.number for node in inputs]
-        key = (operation, *(sorted(numbers) if operation in ("add", "mul") else numbers))
+        key = (operation, *(sorted(numbers) if operation in ("add", "mul", "dot") else numbers))
         if key not in self._known:
             extent = Extent.POINT if operation in REDUCTIONS else max(node.extent for node in inputs)
             self._known[key] = Symbol(self, operation, inputs, extent)
         return self._known[key]
+
+    def record_rare(self, condition: Symbol, value: Callable[[], Value], otherwise: Value) -> Symbol:
+        """A choice whose `detail` lists the nodes that only `value` needs."""
+        default, known, first = self.lift(otherwise), dict(self._known), len(self.nodes)
+        rare = self.lift(value())
+        # Nothing else may come to rely on what is not always computed.
+        self._known = known
+        guarded = [node for node in self.nodes[first:] if node.extent == Extent.POINT]
+        for node in guarded:
+            node.is_rare = True
+        return Symbol(self, "rarely", [condition, rare, default], Extent.POINT, guarded)
 
     def needed_for(self, results: Sequence[Symbol]) -> list[Symbol]:
         needed = {result.number for result in results}

@@ -50,6 +50,7 @@ class StepKernel:
 
     def __init__(self, geometry: Geometry, rule: Rule, layout: Layout, indexed: bool) -> None:
         slots = layout.slots(rule)
+        self.limit = gradient_limit(rule, geometry, layout.dtype, layout.unit_size)
         geometry_key, geometry_values = split_constants(geometry)
         rule_key, rule_values = split_constants(rule)
 
@@ -57,19 +58,18 @@ class StepKernel:
             symbols = iter(constants)
             bound_geometry, bound_rule = bind_constants(geometry, symbols), bind_constants(rule, symbols)
             state = {name: t[name] for name in slots}
-            y, state, valid = advance(bound_geometry, bound_rule, t["x"], t["grad"], state, next(symbols), 1)
+            limit = self.limit._replace(size=next(symbols))
+            y, state, valid = advance(bound_geometry, bound_rule, t["x"], t["grad"], state, limit, 1)
             return Result({"x": y, **state}, valid)
 
         def build() -> Kernel:
             operands = _operands(layout, slots, indexed)
             operands["grad"] = Operand(layout.dtype, operands["x"].shape)
-            # Flat space loses nothing in its own precision, and float32 roots are twice as fast.
-            dtype = layout.dtype if layout.flat else torch.float64
+            dtype = layout.dtype if geometry.keeps_precision else torch.float64
             return Kernel(formula, operands, len(geometry_values) + len(rule_values) + 1, dtype)
 
         self.kernel = _cached((geometry_key, rule_key, indexed), layout, build)
         self.layout = layout
-        self.limit = gradient_limit(rule, geometry, layout.dtype, layout.unit_size)
 
     def __call__(
         self, constants: list[float], p: Tensor, state: list[Tensor], gradient: Tensor, index: Tensor | None
@@ -77,7 +77,9 @@ class StepKernel:
         """Step the rows `index`, whose gradient is given; returns how many were invalid."""
         gradient = gradient.contiguous()
         count = gradient.numel() // self.layout.unit_size
-        return _launch(self.kernel, self.layout, count, p, state, index, [gradient], [*constants, self.limit])
+        return _launch(
+            self.kernel, self.layout, count, p, state, index, [gradient], [*constants, self.limit.size]
+        )
 
 
 def run_settle(geometry: Geometry, layout: Layout, p: Tensor, tangents: dict[str, Tensor], index: Any) -> int:

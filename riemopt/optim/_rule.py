@@ -5,7 +5,7 @@ It is written in `manifolds._ops`, so the same code runs on tensors and is trace
 
 import enum
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
@@ -71,33 +71,47 @@ def unless_zero(value: Any) -> Value | None:
     return float(value) if value else None
 
 
-def gradient_limit(rule: Rule, geometry: Geometry, dtype: torch.dtype, point_size: int) -> float:
-    """The size at which a gradient's coordinates saturate, so that no state can overflow."""
+class Limit(NamedTuple):
+    """The size at which a gradient saturates, so that no state can overflow."""
+
+    size: Value
+    # Whether the arithmetic is so much wider than the gradient that its square cannot overflow.
+    headroom: bool
+
+
+def gradient_limit(rule: Rule, geometry: Geometry, dtype: torch.dtype, point_size: int) -> Limit:
     largest = torch.finfo(dtype).max
     if geometry.flat:
-        return largest**0.5 / 2 if rule.squares else largest * 1e-4
-    return (largest / point_size) ** 0.5 / 16
+        return Limit(largest**0.5 / 2 if rule.squares else largest * 1e-4, False)
+    return Limit(min((largest / point_size) ** 0.5 / 16, 1e100), geometry.wide and dtype == torch.float32)
+
+
+def _saturate(gradient: Value, limit: Limit, ndim: int) -> Value:
+    if limit.headroom:
+        return ops.shrink_root(ops.dot(gradient, gradient, ndim), limit.size) * gradient
+    return ops.evaluated(ops.shrink(ops.peak(gradient, ndim), limit.size) * gradient)
 
 
 def advance(
-    geometry: Geometry, rule: Rule, x: Value, gradient: Value, state: State, limit: Value, unit_ndim: int
+    geometry: Geometry, rule: Rule, x: Value, gradient: Value, state: State, limit: Limit, unit_ndim: int
 ) -> tuple[Value, State, Value]:
     """The new point and state, and whether they may be written, for each unit of `unit_ndim` axes."""
-    size = ops.peak(gradient, unit_ndim)
-    valid = size < float("inf")
     if rule.maximize:
         gradient = -gradient
-    if not geometry.flat:
-        gradient = geometry.egrad2rgrad(x, ops.shrink(size, limit) * gradient)
-        # This also catches a point that is not finite, or has left the ball.
-        valid = valid & (geometry.square(x, gradient) < float("inf"))
+    if geometry.flat:
+        valid = ops.peak(gradient, unit_ndim) < float("inf")
+    else:
+        euclidean = _saturate(gradient, limit, unit_ndim)
+        gradient = geometry.egrad2rgrad(x, euclidean)
+        # Measuring under the metric also catches a point that has left the ball.
+        valid = geometry.square(x, euclidean if geometry.conformal else gradient) < float("inf")
     if rule.max_grad_norm is not None:
         gradient = _clip(geometry, x, gradient, rule.max_grad_norm)
     outward = None if rule.weight_decay is None else geometry.outward(x)
     if outward is not None and not rule.decoupled:
         gradient = gradient + rule.weight_decay * outward
     if geometry.flat:
-        gradient = ops.at_most(ops.at_least(gradient, -limit), limit)
+        gradient = ops.at_most(ops.at_least(gradient, -limit.size), limit.size)
 
     state = {**state, "step": state["step"] + 1}
     displacement = rule.displacement(geometry, x, gradient, state)
@@ -114,7 +128,7 @@ def _clip(geometry: Geometry, x: Value, gradient: Value, longest: Value) -> Valu
         return ops.at_most(ops.at_least(gradient, -longest), longest)
     if geometry.flat:
         # Nothing has bounded a flat gradient yet, and no coordinate may exceed the norm anyway.
-        gradient = ops.shrink(ops.peak(gradient, geometry.ndim), longest) * gradient
+        gradient = _saturate(gradient, Limit(longest, False), geometry.ndim)
     return ops.shrink(ops.root(geometry.inner(x, gradient, gradient)), longest) * gradient
 
 

@@ -39,7 +39,7 @@ class _AdamRule(Rule):
         # The weights in each average sum to 1 − β^step.
         weight1, weight2 = (-ops.expm1(state["step"] * log) for log in (self.log_beta1, self.log_beta2))
         correction = ops.sqrt(weight2)
-        return ops.ratio(-self.lr * correction / weight1, ops.root(square) + self.eps * correction) * mean
+        return ops.ratio(-self.lr * correction, weight1 * (ops.root(square) + self.eps * correction)) * mean
 
 
 def _log(beta: Value) -> Value:

@@ -12,6 +12,7 @@ from ._trace_arviz import MIN_DRAWS, convergence, energy_fraction
 MAX_R_HAT = 1.01
 MIN_ESS_PER_CHAIN = 100  # asked of up to four chains
 MIN_ENERGY_FRACTION = 0.3
+MAX_ROUNDING = 0.25  # of the log-density
 # ArviZ takes about a microsecond a value. A parameter with more values has its worst columns checked.
 _VALUES_CHECKED = 400_000
 _MIN_COLUMNS_CHECKED = 4
@@ -43,6 +44,7 @@ def find_problems(
 ) -> Iterator[str]:
     """One message for each kind of problem."""
     yield from _failed_transitions(stats)
+    yield from _coarse_density(log_probs)
     broken = [name for name, values in draws.items() if not values.isfinite().all()]
     if broken:
         yield f"Some draws of {_listed(broken)} are not finite. Lower the step size, and check the density."
@@ -68,6 +70,16 @@ def _failed_transitions(stats: Mapping[str, torch.Tensor]) -> Iterator[str]:
             yield (
                 f"{share:.0%} of trajectories were cut off at the greatest tree depth, which slows mixing. "
                 "Raise `max_tree_depth`, or reparameterise so that parameters are less correlated."
+            )
+
+
+def _coarse_density(log_probs: torch.Tensor) -> Iterator[str]:
+    if log_probs.numel() and log_probs.is_floating_point():
+        size = float(log_probs.abs().median())
+        if MAX_ROUNDING < (rounding := size * torch.finfo(log_probs.dtype).eps) < np.inf:
+            yield (
+                f"The log-density is about {size:.2g} in size, where {log_probs.dtype} rounds it by up to "
+                f"{rounding:.2g}: enough to spoil the Metropolis test. Use float64, or drop constant terms."
             )
 
 

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 import torch
 
 from manifolds._compat import native
+from manifolds._errors import ConvergenceError
 from manifolds._geoopt import geoopt
+from manifolds.mean import frechet_mean, rough_mean
 
 _DRAWS_AT_ONCE = 256  # bounds the memory of a large model's intermediate values
 
@@ -39,24 +40,9 @@ def map_draws(
 @torch.no_grad()
 def point_mean(points: torch.Tensor, manifold: geoopt.Manifold | None) -> torch.Tensor:
     """The mean along the first axis, on the manifold."""
-    average = points.mean(0) if points.is_floating_point() or points.is_complex() else points.double().mean(0)
     if manifold is None:
-        return average
-    manifold = native(manifold)
+        return (points if points.is_floating_point() or points.is_complex() else points.double()).mean(0)
     try:
-        return _frechet_mean(manifold, points, manifold.projx(average))
-    except NotImplementedError:
-        return manifold.projx(average)
-
-
-def _frechet_mean(manifold: geoopt.Manifold, points: torch.Tensor, mean: torch.Tensor) -> torch.Tensor:
-    length, rate = math.inf, 1.0
-    for _ in range(200):
-        pull = manifold.logmap(mean, points).mean(0)
-        previous, length = length, float(manifold.norm(mean, pull).max())
-        if length >= previous:  # negative curvature makes a full step overshoot
-            rate /= 2
-        if rate < 1e-2 or length < torch.finfo(points.dtype).eps:
-            break
-        mean = manifold.expmap(mean, rate * pull)
-    return mean
+        return frechet_mean(manifold, points)
+    except (NotImplementedError, ConvergenceError):
+        return rough_mean(native(manifold), points, points.real.new_tensor(1 / len(points)))

@@ -129,8 +129,8 @@ class Trace:
     def mean(self, name: str | None = None) -> Any:
         """The posterior mean of one parameter, or a dict of them all. Each lies on its manifold.
 
-        It is the Fréchet mean, which minimises the mean squared distance to the draws. Where a manifold
-        has no logarithm for all the draws, it is their average, projected onto the manifold.
+        It is the Fréchet mean, which minimises the mean squared distance to the draws. Where the
+        manifold has no `logmap`, or the draws are too spread out, it is their average, projected.
         """
         self._need_draws()
         means = {k: point_mean(self.draws[k].flatten(0, 1), self.manifolds.get(k)) for k in self._names(name)}

@@ -94,6 +94,7 @@ def test_good_draws_have_no_problems():
         (lambda x: trace_of(x=x, stats={"energy": autoregression(0.97, 4, 500)}), "E-BFMI"),
         (lambda x: trace_of(x=x, y=x * 0), "No chain ever moved in y"),
         (lambda x: trace_of(x=x.log()), "x are not finite"),
+        (lambda x: Trace({"x": x}, x - 1e8), "float32 rounds it by up to 12"),
         (lambda x: trace_of(x=x[:, :0]), "too few"),
     ],
 )
@@ -131,6 +132,11 @@ def test_means_lie_on_their_manifolds():
     torch.testing.assert_close(
         means["frame"], stiefel.projx(trace.draws["frame"].mean((0, 1))), atol=0.05, rtol=0
     )
+
+
+def test_draws_with_no_centre_still_give_a_point():
+    draws = Stiefel().random(2, 20, 3, 3).as_subclass(torch.Tensor)  # rotations and reflections
+    assert Stiefel().check_point_on_manifold(trace_of({"x": Stiefel()}, x=draws).mean("x"))
 
 
 def test_map_and_derive():

@@ -1,9 +1,11 @@
 """Compiling a formula, and calling the result on tensors."""
 
+import contextlib
 import ctypes
+import gc
 import struct
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -18,6 +20,18 @@ _COUNTERS = struct.Struct("qq")
 
 _machine_code: dict[str, Any] = {}
 _compiling = threading.Lock()
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Building code makes enough objects to set off a full collection, which outlasts the compilation."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _compile(source: str) -> Any:
@@ -78,9 +92,10 @@ class Kernel:
     ) -> None:
         from .emit import HEADER, LARGEST_TILE, Emitter
 
-        program = Program(formula, operands, constants)
         (self._width,) = {operand.size for operand in operands.values() if operand.swept} or {1}
-        self._function = _compile(str(Emitter(program, self._width, dtype).module))
+        with _collector_paused():
+            program = Program(formula, operands, constants)
+            self._function = _compile(str(Emitter(program, self._width, dtype).module))
         self._job = struct.Struct(f"{len(HEADER)}q{len(operands)}Q{constants}d")
         self._buffer = ctypes.c_char * self._job.size
         self._expected = [(name, o.dtype, o.size, o.index) for name, o in operands.items()]

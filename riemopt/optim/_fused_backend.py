@@ -1,6 +1,7 @@
 """Running a step on chosen rows as one fused CPU kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -28,9 +29,23 @@ def obstacle(p: Tensor, geometry: Geometry, layout: Layout) -> str | None:
     return None
 
 
-def _operands(layout: Layout, slots: dict[str, Slot | None], indexed: bool) -> dict[str, Operand]:
+@dataclass(frozen=True)
+class _TangentSpace(Geometry):
+    """One tangent space of an embedded metric, in which "moving" only reports the displacement."""
+
+    conformal = True
+    keeps_precision = True
+
+    def move(self, x: Value, u: Value, vectors: Sequence[Value]) -> tuple[Value, list[Value]]:
+        return u, list(vectors)
+
+
+TANGENT_SPACE = _TangentSpace()
+
+
+def _operands(geometry: Geometry, layout: Layout, slots: dict[str, Slot | None], indexed: bool) -> dict[str, Operand]:
     index = "index" if indexed else None
-    unit = (layout.unit_size,) if layout.flat else layout.unit_shape
+    unit = (layout.unit_size,) if layout.flat or geometry.ndim == 1 else layout.unit_shape
     operands = {"x": Operand(layout.dtype, unit, index)}
     for name, slot in slots.items():
         per_point = slot is None or (slot is Slot.SQUARE and not layout.flat)
@@ -63,7 +78,7 @@ class StepKernel:
             return Result({"x": y, **state}, valid)
 
         def build() -> Kernel:
-            operands = _operands(layout, slots, indexed)
+            operands = _operands(geometry, layout, slots, indexed)
             operands["grad"] = Operand(layout.dtype, operands["x"].shape)
             dtype = layout.dtype if geometry.keeps_precision else torch.float64
             return Kernel(formula, operands, len(geometry_values) + len(rule_values) + 1, dtype)
@@ -92,7 +107,7 @@ def run_settle(geometry: Geometry, layout: Layout, p: Tensor, tangents: dict[str
         return Result({"x": y, **state}, valid)
 
     def build() -> Kernel:
-        operands = _operands(layout, dict.fromkeys(names, Slot.TANGENT), index is not None)
+        operands = _operands(geometry, layout, dict.fromkeys(names, Slot.TANGENT), index is not None)
         return Kernel(formula, operands, len(constants))
 
     kernel = _cached((key, len(names), index is not None), layout, build)

@@ -41,6 +41,8 @@ class Rule:
 
     # Whether the rule squares gradients, so that a finite one could overflow its state.
     squares: ClassVar[bool] = False
+    # Whether the rule asks the geometry for more than lengths.
+    projects: ClassVar[bool] = False
 
     def structure(self) -> tuple[Any, ...]:
         """What is left of the rule without its numbers."""

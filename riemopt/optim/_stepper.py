@@ -1,5 +1,6 @@
 """Stepping one parameter, on whichever back end suits it."""
 
+import math
 from typing import Any
 
 import torch
@@ -43,6 +44,14 @@ class Stepper:
         if fused and obstacle is not None:
             raise RuntimeError(f"fused=True, but {name} has no fused kernel: {obstacle}; use fused=None")
         self.fused = fused is not False and obstacle is None
+        # A rule that needs only lengths can run in a kernel even where the geometry cannot.
+        self.split = (
+            fused is None
+            and _fused_backend.obstacle(x, _fused_backend.TANGENT_SPACE, self.layout) is None
+            and getattr(manifold, "embedded", False)
+            and manifold.compact
+            and not (self.fused or self.has_constants or rule.projects or isinstance(self.geometry, ProtocolGeometry))
+        )
         self.kernels: dict[bool, _fused_backend.StepKernel] = {}
         self.state: dict[str, Tensor] = {}
         self.drifted = False
@@ -93,18 +102,13 @@ class Stepper:
         x, state = self._local(self.state, self.slots) if self.sharded else (self.p, self.state)
         if self.drifted and is_eager_cpu(x):
             self.stabilize(self.state, selection, only_drift=False)
-        # A kernel judges each point alone, so it cannot hold back the rest of a row.
-        whole_rows = layout.units_per_row == 1
-        if not differentiable and self._can_fuse(x, selection) and (whole_rows or gradient.sum().isfinite()):
-            indexed = selection.index is not None
-            if indexed not in self.kernels:
-                self.kernels[indexed] = _fused_backend.StepKernel(geometry, rule, layout, indexed)
-            constants = constants or split_constants(rule)[1]
-            if self.has_constants:
-                constants = split_constants(geometry)[1] + constants
-            return self.kernels[indexed](
-                constants, x, list(state.values()), gradient, selection.index
-            ), selection
+        if not differentiable and self._can_fuse(x, selection):
+            # A kernel judges each point alone, so it cannot hold back the rest of a row.
+            if layout.units_per_row == 1 or gradient.sum().isfinite():
+                return self._launch(geometry, rule, constants, x, state, gradient, selection.index), selection
+        elif not differentiable and self.split and selection.is_everything and is_eager_cpu(x):
+            if self._step_split(geometry, rule, constants, x.detach(), state, gradient):
+                return 0, selection
 
         limit = gradient_limit(rule, geometry, layout.real_dtype, layout.unit_size)
 
@@ -114,6 +118,48 @@ class Stepper:
 
         invalid, written = _torch_backend.run(formula, geometry, layout, x, state, selection, differentiable)
         return invalid, Selection(selection.index, written)
+
+    def _launch(
+        self,
+        geometry: Geometry,
+        rule: Rule,
+        constants: list[float] | None,
+        x: Tensor,
+        state: dict[str, Tensor],
+        gradient: Tensor,
+        index: Tensor | None,
+    ) -> int:
+        indexed = index is not None
+        if indexed not in self.kernels:
+            self.kernels[indexed] = _fused_backend.StepKernel(geometry, rule, self.local_layout, indexed)
+        constants = constants or split_constants(rule)[1]
+        if self.has_constants:
+            constants = split_constants(geometry)[1] + constants
+        return self.kernels[indexed](constants, x, list(state.values()), gradient, index)
+
+    @torch.no_grad()
+    def _step_split(
+        self,
+        geometry: Geometry,
+        rule: Rule,
+        constants: list[float] | None,
+        x: Tensor,
+        state: dict[str, Tensor],
+        gradient: Tensor,
+    ) -> bool:
+        """For large matrices: the geometry through BLAS, and the rule in a kernel. False if it declines."""
+        if torch.is_autocast_enabled("cpu"):
+            return False
+        gradient = geometry.egrad2rgrad(x, gradient)
+        if not math.isfinite(gradient.sum().item()):
+            return False
+        displacement = x.new_empty(x.shape)
+        self._launch(_fused_backend.TANGENT_SPACE, rule, constants, displacement, state, gradient, None)
+        tangents = [state[name] for name in self.tangents]
+        y, carried = geometry.move(x, displacement, tangents)
+        for target, value in zip([x, *tangents], [y, *carried], strict=True):
+            target.copy_(value)
+        return True
 
     def due(self, moved: Selection, period: int) -> Selection:
         """Of the rows that moved, those whose count has reached a multiple of `period`."""

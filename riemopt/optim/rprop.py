@@ -21,6 +21,8 @@ class _RpropRule(Rule):
     smallest: Value
     largest: Value
 
+    projects = True
+
     def slots(self, flat: bool) -> dict[str, Slot]:
         slots = {"prev": Slot.TANGENT, "step_size": Slot.COORDINATE}
         # PyTorch marks a flipped coordinate with a zero in "prev", which transport would not keep.

@@ -104,3 +104,16 @@ def test_a_subclass_keeps_its_own_retraction():
     start, p.grad = p.detach().clone(), torch.randn_like(p)
     optimizer("Adam", [p]).step()
     assert_same(p.detach(), start)
+
+
+@each_rule
+@pytest.mark.parametrize("shape", [(60, 9), (3, 60, 9)])
+def test_large_matrices_agree_with_the_definition(rule, shape):
+    p = riemopt.ManifoldParameter(riemopt.Stiefel().random(shape, dtype=F64))
+    q = twin(p)
+    default, plain = optimizer(rule, [p], max_grad_norm=5), optimizer(rule, [q], max_grad_norm=5, fused=False)
+    for _ in range(5):
+        p.grad = q.grad = torch.randn_like(p)
+        default.step()
+        plain.step()
+    assert_same(snapshot(default, p), snapshot(plain, q), 1e-12)

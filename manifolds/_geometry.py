@@ -92,6 +92,11 @@ class FlatGeometry(Geometry):
         return x + t * v, v
 
 
+def saturation(dtype: torch.dtype) -> float:
+    """The norm at which a metric that enlarges gradients must stop, so that state can hold its square."""
+    return torch.finfo(dtype).max ** 0.5 / 16
+
+
 def wide_dtype(x: torch.Tensor) -> torch.dtype:
     """The most precise dtype that can hold `x` on its device."""
     if x.device.type == "mps":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ._modes import has_values
-from .base import Tensor, check_dtype
+from .base import Manifold, Tensor, check_dtype
 from .euclidean import Euclidean
 from .parameter import check_precision
 
@@ -38,6 +38,8 @@ def check_start(manifold: Any, x: Tensor, name: str) -> bool:
     pieces = [x] if whole else x.split(max(1, _PIECE // x[0].numel()))
     with torch.no_grad():
         drifted = [piece for piece in pieces if not _is_member(manifold, piece)]
+        for piece in drifted if isinstance(manifold, Manifold) else ():
+            manifold._refuse_start(piece, name)
         gaps = [_gaps(manifold, piece) for piece in drifted]
     if any(relative > _DRIFT for _, relative in gaps):
         worst = max(gap for gap, _ in gaps)

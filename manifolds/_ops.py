@@ -64,6 +64,13 @@ def evaluated(vector: Value) -> Value:
     return vector.apply("evaluated", vector) if isinstance(vector, Traced) else vector
 
 
+def first(vector: Value) -> Value:
+    """A mask of the first coordinate of vectors like this one."""
+    if isinstance(vector, Traced):
+        return vector.apply("first", vector)
+    return torch.arange(vector.shape[-1], device=vector.device) == 0
+
+
 def _last_axes(ndim: int) -> tuple[int, ...]:
     return tuple(range(-ndim, 0))
 
@@ -117,6 +124,19 @@ def sinc_cos(square: Value) -> tuple[Value, Value]:
     return (
         where(small, 1 + square * (square / 120 - 1 / 6), sin(z) / z),
         where(small, 1 + square * (square / 24 - 1 / 2), cos(z)),
+    )
+
+
+def sinhc_cosh(square: Value) -> tuple[Value, Value]:
+    """sinh(z)/z and cosh(z), as smooth functions of z²."""
+    small = square < SERIES_BELOW
+    z = sqrt(where(small, 1.0, square))
+    grown = expm1(z)
+    inverse = 1 / (grown + 1)
+    sinh = 0.5 * (grown + grown * inverse)
+    return (
+        where(small, 1 + square * (square / 120 + 1 / 6), sinh / z),
+        where(small, 1 + square * (square / 24 + 1 / 2), sinh + inverse),
     )
 
 

@@ -27,6 +27,7 @@ class Manifold(geoopt.Manifold):
 
     Attributes:
         compact: Whether the manifold is bounded. Weight decay does nothing on one that is.
+        embedded: Whether the metric is that of the surrounding space, which saves the solvers some work.
         supports_complex: Whether points may be complex.
     """
 
@@ -34,6 +35,7 @@ class Manifold(geoopt.Manifold):
     ndim: Any
     reversible: Any = False
     compact = False
+    embedded = False
     supports_complex = False
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
@@ -85,6 +87,9 @@ class Manifold(geoopt.Manifold):
         if self.compact:
             return None
         return -self.logmap(x, self.origin(x.shape[x.dim() - self.ndim :], dtype=x.dtype, device=x.device))
+
+    def _refuse_start(self, x: Tensor, name: str) -> None:
+        """Raise if `x`, which is off the manifold, has a fault that is not to be mended as rounding."""
 
     def _shape(self, size: Sequence[Size]) -> tuple[int, ...]:
         """The shape meant by `f(2, 3)` or `f((2, 3))`, checked."""

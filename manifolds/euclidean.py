@@ -20,6 +20,7 @@ class Euclidean(Manifold):
 
     name = "Euclidean"
     reversible = True
+    embedded = True
     supports_complex = True
 
     def __init__(self, ndim: int = 0) -> None:

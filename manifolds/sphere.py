@@ -1,15 +1,16 @@
 """The unit sphere."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
 from . import _ops as ops
 from ._ops import Value
 from ._vector import VectorGeometry, VectorManifold, pairwise_gaps
-from .base import Size, Tensor, Verdict, close
+from .base import Size, Tensor, Verdict, close, result_dtype
 
 __all__ = ["Sphere"]
 
@@ -89,8 +90,12 @@ class ExactSphereGeometry(SphereGeometry):
         return self.expmap(x, u)
 
 
+def _as_real(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return torch.view_as_real(x.to(dtype).resolve_conj()).flatten(-2)
+
+
 class Sphere(VectorManifold):
-    """Unit vectors along the last axis, with the inner product of the surrounding space.
+    """Real or complex unit vectors along the last axis, with the inner product of the surrounding space.
 
     Args:
         retraction: How an optimiser steps: `"normalize"` scales `x + u` back to unit length, and
@@ -104,6 +109,8 @@ class Sphere(VectorManifold):
 
     name = "Sphere"
     compact = True
+    embedded = True
+    supports_complex = True
 
     def __init__(self, *, retraction: str = "normalize") -> None:
         if retraction not in ("normalize", "exp"):
@@ -111,8 +118,38 @@ class Sphere(VectorManifold):
         super().__init__()
         self.retraction = retraction
 
-    def _geometry(self, x: Tensor) -> SphereGeometry:
+    def _geometry(self, x: Tensor) -> SphereGeometry | None:
+        if x.is_complex():
+            return None
         return ExactSphereGeometry() if self.retraction == "exp" else SphereGeometry()
+
+    def _evaluate(
+        self,
+        formula: Callable[..., Any],
+        *operands: Tensor,
+        dim: int = -1,
+        keepdim: bool = True,
+        **constants: float,
+    ) -> Any:
+        """The complex sphere is the real one with twice the coordinates."""
+        if not any(operand.is_complex() for operand in operands):
+            return super()._evaluate(formula, *operands, dim=dim, keepdim=keepdim, **constants)
+        if dim >= 0:
+            dim -= max(operand.dim() for operand in operands)
+        dtype = result_dtype(self, operands)
+
+        def finish(result: Tensor) -> Tensor:
+            if result.shape[-1] > 1:
+                result = torch.complex(result[..., 0::2], result[..., 1::2])
+            return result.movedim(-1, dim) if keepdim else result.squeeze(-1)
+
+        result = super()._evaluate(formula, *[_as_real(part.movedim(dim, -1), dtype) for part in operands])
+        return tuple(map(finish, result)) if isinstance(result, tuple) else finish(result)
+
+    def cdist(self, x: Tensor, y: Tensor) -> Tensor:
+        """All distances between `(..., n, d)` and `(..., m, d)` points, as `(..., n, m)`."""
+        dtype = result_dtype(self, (x, y))
+        return super().cdist(*[_as_real(part, dtype) if dtype.is_complex else part for part in (x, y)])
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
         """`x` scaled to unit length. A zero vector becomes the first axis."""
@@ -120,8 +157,7 @@ class Sphere(VectorManifold):
         def normalize(geometry: SphereGeometry, x: Tensor) -> Tensor:
             # Scaling first keeps the squares of huge and tiny vectors in range.
             size = ops.peak(x.detach())
-            first_axis = torch.arange(x.shape[-1], device=x.device) == 0
-            return geometry.projx(ops.ratio(x, size) + ((size == 0) & first_axis))
+            return geometry.projx(ops.ratio(x, size) + ((size == 0) & ops.first(x)))
 
         return self._evaluate(normalize, x, dim=dim)
 

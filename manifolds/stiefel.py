@@ -1,23 +1,28 @@
 """The Stiefel manifold of matrices with orthonormal columns."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
 from . import _ops as ops
-from ._geometry import Geometry, wide_dtype
+from ._errors import ConvergenceError
+from ._frames import FrameGeometry, FrameManifold, block_exponential
+from ._geometry import wide_dtype
+from ._matrix import symmetric_part
+from ._modes import has_values
 from ._ops import Value
-from ._orthonormal import identity_like, nearest_orthonormal, polar_factor, q_factor
-from .base import Manifold, Size, Tensor, Verdict, close, full_precision, standard_normal_like
+from ._orthonormal import identity_like, polar_factor, q_factor
+from .base import Tensor
 
 __all__ = ["Stiefel"]
 
-# An optimiser's step is cut to this size: a retraction has all but reached its limit by then, and a
-# longer step would round the point itself away.
-_LONGEST_STEP = 1e4
-# Up to this many multiplications in a product XᵀU, an unrolled kernel beats batched BLAS.
-_LARGEST_FUSED = 300
+_MOST_SHOTS = 500
+# Where values cannot be read, as under `vmap`, the count is fixed.
+_BLIND_SHOTS = 60
+# The miss that counts as a hit, in roundings.
+_HIT = 64
 
 
 def _cayley(x: Tensor, u: Tensor) -> Tensor:
@@ -30,50 +35,27 @@ def _cayley(x: Tensor, u: Tensor) -> Tensor:
     return q_factor((2 * x + normal) @ torch.linalg.inv_ex(system).inverse - x).to(dtype)
 
 
-def _block_exp(rows: Sequence[Sequence[Tensor]], t: float | Tensor) -> Tensor:
-    blocks = torch.cat([torch.cat(torch.broadcast_tensors(*row), -1) for row in rows], -2)
-    return torch.linalg.matrix_exp(t * blocks.to(wide_dtype(blocks))).to(blocks.dtype)
-
-
-def _embedded_flow(x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
-    """Edelman, Arias and Smith (1998), section 2.2.2."""
-    p, spin = x.shape[-1], x.mH @ v
-    moved = torch.cat([x, v], -1) @ _block_exp([[spin, -v.mH @ v], [identity_like(spin), spin]], t)
-    unspin = _block_exp([[-spin]], t)
-    return moved[..., :p] @ unspin, moved[..., p:] @ unspin
-
-
-def _canonical_flow(x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
-    """exp(tW)·X for the skew W = HXᵀ − XHᵀ with WX = V, worked out in the span of H and X."""
-    p, half_spin = x.shape[-1], 0.5 * (x.mH @ v)
-    h = v - x @ half_spin
-    rotation = _block_exp([[half_spin, identity_like(half_spin)], [-h.mH @ h, half_spin]], t)
-    y = torch.cat([h, x], -1) @ rotation[..., p:]
-    return y, h @ (x.mH @ y) - x @ (h.mH @ y)
+def _askew(x: Tensor) -> Tensor:
+    """A fixed matrix of length at most 1, with no symmetry."""
+    n, p = x.shape[-2:]
+    phases = torch.arange(1, n * p + 1, dtype=x.real.dtype, device=x.device).square().reshape(n, p)
+    return ((1j * phases).exp() if x.is_complex() else phases.sin()) / (n * p) ** 0.5
 
 
 @dataclass(frozen=True)
-class StiefelGeometry(Geometry):
+class StiefelGeometry(FrameGeometry):
     canonical: bool
     retraction: str
 
-    ndim = 2
-    wide = False
-
     def fusable(self, point_shape: Sequence[int]) -> bool:
-        n, p = point_shape
-        return self.retraction == "qr" and n * p * max(p, 3) <= _LARGEST_FUSED
+        return self.retraction == "qr" and super().fusable(point_shape)
 
     def inner(self, x: Value, u: Value, v: Value) -> Value:
-        product = ops.dot(u.conj(), v, 2)
-        return product - 0.5 * ops.dot((x.mH @ u).conj(), x.mH @ v, 2) if self.canonical else product
-
-    def projx(self, x: Value) -> Value:
-        return q_factor(x)
+        product = super().inner(x, u, v)
+        return product - 0.5 * super().inner(x, x.mH @ u, x.mH @ v) if self.canonical else product
 
     def proju(self, x: Value, u: Value) -> Value:
-        overlap = x.mH @ u
-        return u - x @ (0.5 * (overlap + overlap.mH))
+        return u - x @ symmetric_part(x.mH @ u)
 
     def egrad2rgrad(self, x: Value, gradient: Value) -> Value:
         return gradient - x @ (gradient.mH @ x) if self.canonical else self.proju(x, gradient)
@@ -83,25 +65,57 @@ class StiefelGeometry(Geometry):
         return u + (2**0.5 - 1) * (x @ (x.mH @ u)) if self.canonical else u
 
     def retr(self, x: Value, u: Value) -> Value:
-        u = ops.shrink(ops.peak(u, 2), _LONGEST_STEP) * u
         if self.retraction == "qr":
-            return q_factor(x + u)
+            return super().retr(x, u)
+        u = self.bounded(u)
         if self.retraction == "polar":
             return polar_factor(x + u)
         return _cayley(x, u) if self.retraction == "cayley" else self.flow(x, u, 1.0)[0]
 
-    def flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
-        """For tensors only: a kernel has no matrix exponential."""
-        y, w = (_canonical_flow if self.canonical else _embedded_flow)(*torch.broadcast_tensors(x, v), t)
-        # Without the projections, rounding errors grow from one call to the next.
-        y = q_factor(y)
-        return y, self.proju(y, w)
+    def geodesic(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
+        if not self.canonical:
+            return super().geodesic(x, v, t)
+        # exp(tW)·X for the skew W = HXᵀ − XHᵀ with WX = V, worked out in the span of H and X.
+        p, half_spin = x.shape[-1], 0.5 * (x.mH @ v)
+        h = v - x @ half_spin
+        rotation = block_exponential([[half_spin, identity_like(half_spin)], [-h.mH @ h, half_spin]], t)
+        y = torch.cat([h, x], -1) @ rotation[..., p:]
+        return y, h @ (x.mH @ y) - x @ (h.mH @ y)
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        """Single shooting: follow the geodesic, carry the miss back along it, and correct the aim."""
+        x, y = torch.broadcast_tensors(q_factor(x), q_factor(y))
+        visible, tolerance = has_values(x), _HIT * torch.finfo(x.dtype).eps
+        chord = torch.linalg.matrix_norm((y - x).detach(), keepdim=True)
+        # With a first aim that errs in every direction, derivatives converge as the value does.
+        aim = self.proju(x, y - x + 0.05 * chord.clamp_max(1).square() * _askew(x))
+        for _ in range(_MOST_SHOTS if visible else _BLIND_SHOTS):
+            middle, velocity = self.flow(x, aim, 0.5)
+            end = self.flow(middle, velocity, 0.5)[0]
+            miss = y - end
+            gap = ops.peak(miss.detach(), 2)
+            missed = gap > tolerance
+            if visible and not missed.any():
+                return aim
+            back = self.proju(x, self.proju(middle, self.proju(end, miss)))
+            # Projections shorten the miss, and some of that can be given back without overshooting.
+            lengths = [torch.linalg.matrix_norm(m.detach(), keepdim=True) for m in (miss, back)]
+            gain = torch.where(missed, lengths[0] / lengths[1], 1.0).clamp_max(1.5)
+            aim = aim + torch.where(chord == 0, 0.0, gain) * back
+        if not visible:
+            return torch.where(missed, math.nan, aim)
+        raise ConvergenceError(
+            f"Stiefel's logmap (single shooting) has not converged for {int(missed.sum())} of "
+            f"{missed.numel()} pairs: after {_MOST_SHOTS} shots it misses by {gap[missed].max().item():.3g}. "
+            "The points are too far apart, or are square matrices whose determinants differ in sign"
+        )
 
 
-class Stiefel(Manifold):
-    """Matrices of shape `(..., n, p)`, n ≥ p, with orthonormal columns. Everything costs O(np²).
+class Stiefel(FrameManifold):
+    """Real or complex matrices of shape `(..., n, p)`, n ≥ p, with orthonormal columns.
 
-    Vectors are transported by projection.
+    Everything costs O(np²). Vectors are transported by projection. `logmap` and `dist` have no closed
+    form: they are found by single shooting, and raise `ConvergenceError` for points too far apart.
 
     Args:
         canonical: Use the metric tr(Uᵀ(I − ½XXᵀ)V) in place of the embedded one, tr(UᵀV).
@@ -114,8 +128,7 @@ class Stiefel(Manifold):
     """
 
     name = "Stiefel"
-    ndim = 2
-    compact = True
+    supports_complex = True
 
     def __init__(self, canonical: bool = False, retraction: str = "qr") -> None:
         if retraction not in ("qr", "polar", "cayley", "exp"):
@@ -127,85 +140,13 @@ class Stiefel(Manifold):
         self.retraction = retraction
 
     @property
-    def _formulas(self) -> StiefelGeometry:
+    def embedded(self) -> bool:  # type: ignore[override]
+        return not self.canonical
+
+    def _formulas(self, x: Tensor) -> StiefelGeometry:
         return StiefelGeometry(self.canonical, self.retraction)
 
-    def _geometry(self, x: Tensor) -> Geometry | None:
-        return None if x.is_complex() else self._formulas
-
-    @full_precision
-    def projx(self, x: Tensor) -> Tensor:
-        """The nearest matrix with orthonormal columns; one of them, if `x` is rank-deficient."""
-        return nearest_orthonormal(x)
-
-    @full_precision
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        """The part of `u` that is tangent at `x`."""
-        return self._formulas.proju(x, u)
-
-    @full_precision
-    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
-        """The Riemannian gradient, from the gradient `u` that autograd gives."""
-        return self._formulas.egrad2rgrad(x, u)
-
-    @full_precision
-    def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
-        """The inner product of `u` with `v`, or with itself, at `x`."""
-        product = self._formulas.inner(*torch.broadcast_tensors(x, u, u if v is None else v))
-        return product.real if keepdim else product.real[..., 0, 0]
-
-    @full_precision
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        """A step by the retraction that was chosen at construction."""
-        return self._formulas.retr(x, u)
-
-    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        """The part of `v` that is tangent at `y`."""
-        return self.proju(*torch.broadcast_tensors(x, y, v)[1:])
-
-    @full_precision
-    def geodesic_flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
-        """Position and velocity after time `t` on the geodesic that leaves `x` with velocity `v`."""
-        return self._formulas.flow(x, v, t)
-
-    @full_precision
-    def random_tangent(self, x: Tensor, generator: torch.Generator | None = None) -> Tensor:
-        """A standard Gaussian tangent vector at each point of `x`, under the metric."""
-        return self._formulas.tangent_noise(x, standard_normal_like(x, generator))
-
-    def random(
-        self,
-        *size: Size,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        generator: torch.Generator | None = None,
-    ) -> Tensor:
-        """Uniformly distributed points."""
-        noise = torch.randn(self._shape(size), dtype=dtype, device=device, generator=generator)
-        return self._attach(q_factor(noise).contiguous())
-
-    random_naive = random
-
-    def origin(
-        self,
-        *size: Size,
-        dtype: torch.dtype | None = None,
-        device: torch.device | str | None = None,
-        seed: int | None = None,
-    ) -> Tensor:
-        """The first p columns of the identity."""
-        shape = self._shape(size)
-        return self._attach(torch.eye(*shape[-2:], dtype=dtype, device=device).expand(shape).clone())
-
-    def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
-        if len(shape) >= 2 and shape[-2] < shape[-1]:
-            return False, f"{name} is {shape[-2]}×{shape[-1]}, but {self.name} needs n ≥ p: transpose it"
-        return super()._check_shape(shape, name)
-
-    def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
-        x = x.to(wide_dtype(x))
-        gram = x.mH @ x
-        return close(gram, identity_like(gram), atol, rtol, "XᵀX differs from the identity")
+    random_naive = FrameManifold.random
 
     def extra_repr(self) -> str:
         return f"canonical={self.canonical}, retraction={self.retraction!r}"

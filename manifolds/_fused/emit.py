@@ -217,6 +217,8 @@ class Emitter:
                 if node.operation == "input":
                     coordinates = b.read(b.at(rows[node.detail[0]], offset), lanes, mask)
                     return b.convert(coordinates, self.element)
+                if node.operation == "first":
+                    return b.convert(b.first_lanes(b.sub(I64(1), offset), lanes), self.element)
                 if number in self.in_scratch:
                     return b.read(slot(number), lanes)
                 result = b.compute(node.operation, [value(n.number) for n in node.inputs], self.element)

@@ -76,7 +76,7 @@ class Program:
         earlier, pending = set(computed), list(goals)
         while pending:
             node = pending.pop()
-            if node.extent != Extent.COORDINATE or node.operation == "input":
+            if node.extent != Extent.COORDINATE or node.operation in ("input", "first"):
                 continue
             if node.number in earlier:
                 self.kept.setdefault(node.number, len(self.kept))

@@ -65,6 +65,8 @@ class _Arithmetic(Traced):
         graph = next(operand.graph for operand in operands if isinstance(operand, Symbol))
         if operation == "rarely":
             return graph.record_rare(*operands)
+        if operation == "first":
+            return graph.first
         symbols = [graph.lift(operand) for operand in operands]
         if all(symbol.extent != Extent.COORDINATE for symbol in symbols):
             return graph.record({"dot": "mul", "peak": "abs"}.get(operation, operation), symbols)
@@ -109,6 +111,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Symbol] = []
         self._known: dict[Any, Symbol] = {}
+        self.first = Symbol(self, "first", (), Extent.COORDINATE)
 
     def lift(self, value: Value) -> Symbol:
         if isinstance(value, Symbol):

@@ -15,12 +15,26 @@ class Entry(NamedTuple):
     # The dimension of the manifold itself, worked out by hand.
     dimension: int
     dtype: torch.dtype = torch.float64
-    has_logmap: bool = True
     isometric_transport: bool = True
+    # Coordinates that are equal when the points are; a subspace has many bases.
+    identify: Callable = lambda x: x
 
 
-def stiefel(shape=(5, 2), dimension=7, **options):
-    return Entry(lambda: riemopt.Stiefel(**options), shape, dimension, has_logmap=False, isometric_transport=False)
+def stiefel(shape=(5, 2), dimension=7, dtype=torch.float64, **options):
+    return Entry(lambda: riemopt.Stiefel(**options), shape, dimension, dtype, isometric_transport=False)
+
+
+def grassmann(dimension, dtype=torch.float64):
+    return Entry(riemopt.Grassmann, (5, 2), dimension, dtype, False, identify=lambda x: x @ x.mH)
+
+
+def product():
+    return riemopt.ProductManifold(
+        (riemopt.Sphere(), (2, 3)),
+        (riemopt.Euclidean(), ()),
+        (riemopt.Lorentz(2.0), 3),
+        (riemopt.SymmetricPositiveDefinite(), (2, 2)),
+    )
 
 
 CATALOGUE = {
@@ -35,6 +49,17 @@ CATALOGUE = {
     "stiefel-square": stiefel((3, 3), 3, retraction="exp"),
     "canonical-qr": stiefel(canonical=True),
     "canonical-cayley": stiefel(canonical=True, retraction="cayley"),
+    "complex-sphere": Entry(riemopt.Sphere, (3,), 5, torch.complex128),
+    "complex-stiefel": stiefel((4, 2), 12, torch.complex128),
+    "unitary-canonical": stiefel((2, 2), 4, torch.complex128, canonical=True, retraction="cayley"),
+    "lorentz": Entry(riemopt.Lorentz, (4,), 3),
+    "lorentz-learned": Entry(lambda: riemopt.Lorentz(2.5, learnable=True), (4,), 3),
+    "grassmann": grassmann(6),
+    "complex-grassmann": grassmann(12, torch.complex128),
+    "rotations-3": Entry(riemopt.SpecialOrthogonal, (3, 3), 3),
+    "rotations-4": Entry(riemopt.SpecialOrthogonal, (4, 4), 6),
+    "spd": Entry(riemopt.SymmetricPositiveDefinite, (3, 3), 6),
+    "product": Entry(product, (14,), 10),
 }
 
 

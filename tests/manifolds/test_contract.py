@@ -11,7 +11,6 @@ import riemopt
 from .catalogue import draw, entries
 
 every = entries()
-with_logmap = entries(lambda entry: entry.has_logmap)
 
 
 def close(actual, expected, tolerance=1e-10):
@@ -22,7 +21,12 @@ def close(actual, expected, tolerance=1e-10):
 @every
 def test_membership(entry):
     manifold, x, u, _ = draw(entry)
-    for point in (x, manifold.origin(*entry.shape, dtype=x.dtype), manifold.retr(x, 3 * u), manifold.expmap(x, u)):
+    for point in (
+        x,
+        manifold.origin(*entry.shape, dtype=x.dtype),
+        manifold.retr(x, 3 * u),
+        manifold.expmap(x, u),
+    ):
         manifold.assert_check_point_on_manifold(point, atol=1e-10, rtol=1e-10)
     manifold.assert_check_vector_on_tangent(x, u, atol=1e-10, rtol=1e-10)
     assert not manifold.check_point_on_manifold(x * torch.nan)
@@ -131,7 +135,7 @@ def test_tangent_noise_is_standard_under_the_metric(entry):
         assert abs(values.mean() - expected) < 4 * values.std() / count**0.5
 
 
-@with_logmap
+@every
 def test_logmap_inverts_expmap_and_gives_the_distance(entry):
     manifold, x, u, _ = draw(entry)
     for length in (1e-5, 0.3, 1.2):
@@ -142,7 +146,7 @@ def test_logmap_inverts_expmap_and_gives_the_distance(entry):
         close(manifold.dist2(x, y), length**2)
 
 
-@with_logmap
+@every
 def test_distance_has_a_unit_gradient_and_none_where_points_meet(entry):
     manifold, x, u, _ = draw(entry)
     y = manifold.expmap(x, 0.7 * u).detach()
@@ -153,8 +157,8 @@ def test_distance_has_a_unit_gradient_and_none_where_points_meet(entry):
     close(torch.autograd.grad(distance.sum(), x)[0], 0, 0)
 
 
-def operations(entry, manifold):
-    found = {
+def operations(manifold):
+    return {
         "proju": lambda x, y, u, v: manifold.proju(x, u),
         "egrad2rgrad": lambda x, y, u, v: manifold.egrad2rgrad(x, u),
         "inner": lambda x, y, u, v: manifold.inner(x, u, v),
@@ -164,11 +168,9 @@ def operations(entry, manifold):
         "transp": lambda x, y, u, v: manifold.transp(x, y, v),
         "retr_transp": lambda x, y, u, v: manifold.retr_transp(x, u, v)[1],
         "flow": lambda x, y, u, v: manifold.geodesic_flow(x, u, 0.4)[1],
+        "logmap": lambda x, y, u, v: manifold.logmap(x, y),
+        "dist2": lambda x, y, u, v: manifold.dist2(x, y),
     }
-    if entry.has_logmap:
-        found["logmap"] = lambda x, y, u, v: manifold.logmap(x, y)
-        found["dist2"] = lambda x, y, u, v: manifold.dist2(x, y)
-    return found
 
 
 @every
@@ -177,7 +179,7 @@ def test_gradcheck(entry, length):
     """Also at a zero step and where points meet, which is where formulas divide by zero."""
     manifold, x, u, v = draw(entry, 1)
     inputs = [t.detach().requires_grad_() for t in (x, manifold.expmap(x, length * u), length * u, v)]
-    for name, operation in operations(entry, manifold).items():
+    for name, operation in operations(manifold).items():
 
         def on_manifold(x, y, u, v, operation=operation):
             x, y = manifold.projx(x), manifold.projx(y)
@@ -190,7 +192,7 @@ def test_gradcheck(entry, length):
 def test_broadcasting(entry):
     manifold, x, u, v = draw(entry, 3)
     y = manifold.expmap(x, 0.5 * u)
-    for name, operation in operations(entry, manifold).items():
+    for name, operation in operations(manifold).items():
         one_point = (x[0], y[0].expand_as(y), u[0], v[0].expand(2, *v.shape))
         expanded = operation(*torch.broadcast_tensors(*one_point))
         torch.testing.assert_close(operation(*one_point).expand_as(expanded), expanded, msg=name)
@@ -202,7 +204,7 @@ def test_single_precision_and_devices(entry, device):
     manifold, x, u, v = draw(entry)
     inputs = (x, manifold.expmap(x, 0.5 * u), u, v)
     single = torch.complex64 if x.is_complex() else torch.float32
-    for name, operation in operations(entry, manifold).items():
+    for name, operation in operations(manifold).items():
         result = operation(*[t.to(device, single) for t in inputs])
         assert result.real.dtype == torch.float32, name
         expected = operation(*inputs).to(result)
@@ -243,4 +245,4 @@ def test_every_optimiser_finds_a_known_point(entry, rule, options):
         p.grad = torch.autograd.grad(manifold.inner(p.detach(), chord).sum(), chord)[0]
         opt.step()
     manifold.assert_check_point_on_manifold(p, atol=1e-9)
-    close(p.detach(), target, 2e-3)
+    close(entry.identify(p.detach()), entry.identify(target), 2e-3)

@@ -1,0 +1,229 @@
+"""Symmetric positive definite matrices."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from . import _ops as ops
+from ._geometry import saturation, wide_dtype
+from ._matrix import MatrixGeometry, MatrixManifold, exponential, symmetric_part
+from ._modes import is_eager_cpu
+from ._spectral import Logarithm, spectrum
+from .base import Size, Tensor, Verdict, full_precision
+
+__all__ = ["SymmetricPositiveDefinite"]
+
+# One step of an optimiser scales no direction by more than the exponential of this.
+_LONGEST_STEP = 8.0
+
+
+def _factor(x: Tensor) -> Tensor:
+    """The L of X = LLᵀ; NaN where X is not positive definite."""
+    factor, failed = torch.linalg.cholesky_ex(symmetric_part(x))
+    return torch.where(failed[..., None, None] == 0, factor, math.nan)
+
+
+def _is_definite(x: Tensor) -> Tensor:
+    return _factor(x.detach().to(wide_dtype(x))).isfinite().all((-2, -1), keepdim=True)
+
+
+def _divide(factor: Tensor, u: Tensor) -> Tensor:
+    return torch.linalg.solve_triangular(factor, u, upper=False)
+
+
+def _whiten(factor: Tensor, u: Tensor) -> Tensor:
+    """L⁻¹UL⁻ᵀ: a tangent vector in an orthonormal frame."""
+    return symmetric_part(_divide(factor, _divide(factor, u).mT))
+
+
+def _colour(factor: Tensor, w: Tensor) -> Tensor:
+    return symmetric_part(factor @ w @ factor.mT)
+
+
+def _diagonal(x: Tensor) -> Tensor:
+    return x.diagonal(dim1=-2, dim2=-1)
+
+
+@dataclass(frozen=True)
+class SPDGeometry(MatrixGeometry):
+    """With X = LLᵀ, the geodesic is HHᵀ for H = L·exp(tW/2), and H carries the frame in parallel."""
+
+    # How points are stored, which bounds where an optimiser may take them.
+    dtype: torch.dtype
+
+    def fusable(self, point_shape: Sequence[int]) -> bool:
+        return False
+
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        factor = _factor(x)
+        w = _whiten(factor, u)
+        return ops.dot(w, w if v is u else _whiten(factor, v), 2)
+
+    def projx(self, x: Tensor) -> Tensor:
+        x = symmetric_part(x)
+        definite = _is_definite(x.to(self.dtype))
+        if is_eager_cpu(x) and definite.all():
+            return x
+        values, vectors = spectrum(x)
+        largest = ops.peak(values, 2)
+        floor = torch.where(largest > 0, torch.finfo(self.dtype).eps ** 0.5 * largest, 1.0)
+        mended = _colour(vectors, torch.maximum(values, floor)[..., 0].diag_embed())
+        return torch.where(definite, x, mended + (x - x.detach()))
+
+    def proju(self, x: Tensor, u: Tensor) -> Tensor:
+        return symmetric_part(torch.broadcast_tensors(x, u)[1])
+
+    def gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
+        return _colour(symmetric_part(x), gradient)
+
+    def egrad2rgrad(self, x: Tensor, gradient: Tensor) -> Tensor:
+        factor = _factor(x)
+        w = _colour(factor.mT, gradient)
+        return _colour(factor, ops.shrink(ops.peak(w, 2), saturation(self.dtype) / x.shape[-1]) * w)
+
+    def tangent_noise(self, x: Tensor, noise: Tensor) -> Tensor:
+        return _colour(_factor(x), noise)
+
+    def outward(self, x: Tensor) -> Tensor:
+        return -self.logmap(x, torch.eye(x.shape[-1], dtype=x.dtype, device=x.device))
+
+    def flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
+        factor = _factor(x)
+        w = _whiten(factor, v)
+        frame = factor @ exponential(0.5 * t * w)
+        return symmetric_part(frame @ frame.mT), _colour(frame, w)
+
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self.move(x, u, [])[0]
+
+    def move(self, x: Tensor, u: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        factor = _factor(x)
+        w = _whiten(factor, u)
+        w = ops.shrink(ops.peak(w, 2), _LONGEST_STEP) * w
+        # The fourth root of tr W⁴ bounds the largest eigenvalue, and hardly grows with the size.
+        square = w @ w
+        w = ops.shrink(ops.root(ops.root(ops.dot(square, square, 2))), _LONGEST_STEP) * w
+        frame = self._in_range(x, factor @ exponential(0.5 * w))
+        y = self._resolvable(symmetric_part(frame @ frame.mT))
+        return y, [_colour(frame, _whiten(factor, v)) for v in vectors]
+
+    def _in_range(self, x: Tensor, frame: Tensor) -> Tensor:
+        """Scale the rows so that the diagonal stays far from overflow and underflow, or gets no nearer."""
+        bound, before = torch.finfo(self.dtype).max ** 0.4, _diagonal(x.detach())[..., None]
+        after = ops.dot(frame, frame).detach()
+        return frame * (after.clamp(before.clamp_max(1 / bound), before.clamp_min(bound)) / after).sqrt()
+
+    def _resolvable(self, y: Tensor) -> Tensor:
+        """Add to the diagonal if rounding could otherwise make the matrix singular."""
+        margin = (32 * y.shape[-1] ** 0.5 * torch.finfo(self.dtype).eps * _diagonal(y)).diag_embed()
+        return torch.where(_is_definite(y - margin), y, y + margin)
+
+    def _between(self, x: Tensor, y: Tensor) -> tuple[Tensor, Logarithm]:
+        """L, and the logarithm of L⁻¹YL⁻ᵀ."""
+        factor = _factor(x)
+        return factor, Logarithm(_divide(factor, _factor(y)), (x == y).all((-2, -1), keepdim=True))
+
+    def logmap(self, x: Tensor, y: Tensor) -> Tensor:
+        factor, log = self._between(x, y)
+        return _colour(factor, log.matrix())
+
+    def dist2(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._between(x, y)[1].squared_norm()
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        factor, log = self._between(x, y)
+        return _colour(factor @ exponential(0.5 * log.matrix()), _whiten(factor, v))
+
+
+class SymmetricPositiveDefinite(MatrixManifold):
+    """Positive definite matrices of shape `(..., n, n)`, with the affine-invariant metric tr(X⁻¹UX⁻¹V).
+
+    Steps follow exact geodesics, and transport is parallel. The Riemannian volume is det(X)^(−(n+1)/2)
+    times Lebesgue measure, so add `(n + 1) / 2 * logdet(x)` to a textbook density such as Wishart's.
+    A matrix that is not positive definite raises `torch.linalg.LinAlgError` on the CPU, and gives NaN
+    where looking at it would stall a device or break a trace.
+
+    Args:
+        default_metric: geoopt's argument. Only its default, `"AIM"`, is offered.
+
+    Example:
+        >>> SymmetricPositiveDefinite().dist(torch.eye(2), torch.diag(torch.tensor([1.0, math.e])))
+        tensor(1.)
+    """
+
+    name = "SymmetricPositiveDefinite"
+
+    def __init__(self, default_metric: Any = "AIM") -> None:
+        if getattr(default_metric, "value", default_metric) != "AIM":
+            raise ValueError(
+                f"default_metric must be 'AIM', the affine-invariant one; got {default_metric!r}"
+            )
+        super().__init__()
+        self.default_metric = "AIM"
+
+    def _formulas(self, x: Tensor) -> SPDGeometry:
+        return SPDGeometry(torch.promote_types(x.dtype, torch.float32))
+
+    def _geometry(self, x: Tensor) -> SPDGeometry:
+        return self._formulas(x)
+
+    def _evaluate(self, formula: Callable[..., Any], *operands: Tensor, wide: bool = False) -> Any:
+        result = super()._evaluate(formula, *operands)
+        first = result[0] if isinstance(result, tuple) else result
+        if is_eager_cpu(first) and first.isnan().any():
+            # Only `logmap` and the distances ask for `wide`, and their operands are both points.
+            for point in operands if wide else operands[:1]:
+                if (point.isfinite().all((-2, -1), keepdim=True) & ~_is_definite(point)).any():
+                    raise torch.linalg.LinAlgError(f"a matrix given as a point {_indefinite(point)}")
+        return result
+
+    @full_precision
+    def projx(self, x: Tensor) -> Tensor:
+        """The symmetric part of `x`; unless that is definite, no eigenvalue is below √eps of the largest."""
+        return self._evaluate(lambda g, x: g.projx(x), x)
+
+    @full_precision
+    def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
+        """The Riemannian gradient, from the gradient `u` that autograd gives."""
+        return self._evaluate(lambda g, x, u: g.gradient(x, u), x, u)
+
+    def random(
+        self,
+        *size: Size,
+        dtype: torch.dtype | None = None,
+        device: torch.device | str | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Tensor:
+        """Points about the identity, whose eigenvalues lie between about 1/3 and 3 whatever the size."""
+        identity = self.origin(*size, dtype=dtype, device=device)
+        step = self.random_tangent(identity, generator) / (2 * identity.shape[-1]) ** 0.5
+        return self._attach(self.expmap(identity, step))
+
+    def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
+        if len(shape) >= 2 and shape[-2] != shape[-1]:
+            return False, f"{name} is {shape[-2]}×{shape[-1]}, but a positive definite matrix is square"
+        return super()._check_shape(shape, name)
+
+    def _check_point_on_manifold(self, x: Tensor, *, atol: float = 1e-5, rtol: float = 1e-5) -> Verdict:
+        if not x.isfinite().all():
+            return False, "x is not finite"
+        if not _is_definite(x).all():
+            return False, f"x {_indefinite(x)}"
+        # The manifold has no scale of its own, so both tolerances are relative.
+        scale = _diagonal(x).sqrt()[..., None]
+        asymmetry = (x - x.mT).abs() / scale / scale.mT
+        if (asymmetry <= atol + rtol).all():
+            return True, None
+        return False, f"x differs from its transpose by {asymmetry.max().item():.3g} of its size"
+
+    def _refuse_start(self, x: Tensor, name: str) -> None:
+        if x.isfinite().all() and not _is_definite(x).all():
+            raise ValueError(f"{name} {_indefinite(x)}; add to its diagonal, or call proj_() on it")
+
+
+def _indefinite(x: Tensor) -> str:
+    least = spectrum(symmetric_part(x.to(wide_dtype(x))))[0].nan_to_num(math.inf).min().item()
+    return f"is not positive definite: it has an eigenvalue of {least:.3g}"

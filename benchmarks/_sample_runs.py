@@ -39,7 +39,9 @@ def run_riemopt(model, chains, warmup, draws, variant, seed):
             x = riemopt.ManifoldParameter(torch.eye(10)[0], manifold=riemopt.Sphere())
             return riemopt.sample(lambda x: (weights * x**2).sum(), x, **options).draws["x"].numpy() ** 2
         init = {"mu": 0.0, "tau": 1.0, "z": torch.zeros(8)}
-        return _schools_columns(riemopt.sample(schools, init, constraints={"tau": constraints.positive}, **options).draws)
+        return _schools_columns(
+            riemopt.sample(schools, init, constraints={"tau": constraints.positive}, **options).draws
+        )
 
     return run
 

@@ -24,7 +24,10 @@ def _numpyro(chains, warmup, draws, variants=("parallel", "vectorized")):
 
 # For each comparison: the model, then (library, chains, warm-up, draws, variant), ours first.
 COMPARISONS = {
-    "short": ("sphere", [("riemopt", 4, 1000, 1000, "auto"), ("riemopt", 4, 1000, 1000, "checked"), *_numpyro(4, 1000, 1000)]),
+    "short": (
+        "sphere",
+        [("riemopt", 4, 1000, 1000, "auto"), ("riemopt", 4, 1000, 1000, "checked"), *_numpyro(4, 1000, 1000)],
+    ),
     "long": ("sphere", [("riemopt", 4, 1000, 20_000, "auto"), *_numpyro(4, 1000, 20_000)]),
     "many": ("sphere", [("riemopt", 256, 500, 500, "auto"), *_numpyro(256, 500, 500, ["vectorized"])]),
     "mici": ("sphere", [("riemopt", 4, 1000, 1000, "auto"), ("mici", 4, 250, 500, "dynamic")]),
@@ -50,7 +53,9 @@ def measure(model, contender, seed):
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "run.npz"
         arguments = map(str, [library, model, *settings, seed, path])
-        subprocess.run([sys.executable, "-W", "ignore", "-m", "benchmarks._sample_runs", *arguments], check=True)
+        subprocess.run(
+            [sys.executable, "-W", "ignore", "-m", "benchmarks._sample_runs", *arguments], check=True
+        )
         with np.load(path) as run:
             return float(run["seconds"]), least_ess(run["values"])
 
@@ -63,7 +68,9 @@ def main():
     for name in arguments.comparisons or COMPARISONS:
         model, contenders = COMPARISONS[name]
         rounds = [[measure(model, c, seed) for c in contenders] for seed in range(arguments.repeats)]
-        rates = [statistics.median(ess / seconds for seconds, ess in runs) for runs in zip(*rounds, strict=True)]
+        rates = [
+            statistics.median(ess / seconds for seconds, ess in runs) for runs in zip(*rounds, strict=True)
+        ]
         for contender, runs, rate in zip(contenders, zip(*rounds, strict=True), rates, strict=True):
             library, chains, warmup, draws, variant = contender
             seconds, ess = map(statistics.median, zip(*runs, strict=True))

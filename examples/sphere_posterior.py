@@ -47,7 +47,9 @@ def main():
         if not sampler.burnin:
             draws.append(direction.detach().clone())
     trace = riemopt.Trace(
-        {"direction": torch.stack(draws, 1)}, torch.stack(sampler.log_probs, 1), manifolds={"direction": sphere}
+        {"direction": torch.stack(draws, 1)},
+        torch.stack(sampler.log_probs, 1),
+        manifolds={"direction": sphere},
     )
 
     resultant = CONCENTRATION * readings.sum(0)
@@ -57,7 +59,9 @@ def main():
     estimate, error = by_chain.mean().item(), by_chain.std().item() / math.sqrt(CHAINS)
     print(f"{CHAINS} chains × {steps} draws, {sampler.rejection_rate.mean():.1%} of proposals rejected")
     print(f"Mean cosine to the mode: estimate {estimate:.4f} ± {error:.4f}, exact {exact:.4f}")
-    print(f"Mean direction: {math.degrees(sphere.dist(trace.mean('direction'), mode)):.2f}° from the exact one")
+    print(
+        f"Mean direction: {math.degrees(sphere.dist(trace.mean('direction'), mode)):.2f}° from the exact one"
+    )
 
     picture = arguments.output / "sphere-posterior.png"
     trace.thin(max(steps // 50, 1)).plot_sphere("direction").savefig(picture, dpi=130)

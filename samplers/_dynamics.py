@@ -79,24 +79,15 @@ class Dynamics:
         fusable = self._may_fuse and len(point) < 2 and is_eager_cpu(x) and self.geometry.fusable(point)
         self._fused = FusedFormulas(self.geometry, x) if fusable else None
 
-    def refresh(self, x: Tensor, generator: Generator) -> tuple[Tensor, Tensor]:
-        v, kinetic = self._apply(formulas.refresh, (x, self._noise(x, generator)), ())
+    def refresh(self, x: Tensor, generator: Generator, spread: float = 1.0) -> tuple[Tensor, Tensor]:
+        v, kinetic = self._apply(formulas.refresh, (x, self._noise(x, generator)), (spread,))
         return v, _per_chain(kinetic)
 
-    def velocity(self, x: Tensor, generator: Generator) -> Tensor:
-        return self.refresh(x, generator)[0]
+    def velocity(self, x: Tensor, generator: Generator, spread: float = 1.0) -> Tensor:
+        return self.refresh(x, generator, spread)[0]
 
-    def launch(
-        self, x: Tensor, grad: Tensor, h: Step, spread: float, generator: Generator
-    ) -> Sequence[Tensor]:
-        x, v, kinetic = self._apply(formulas.launch, (x, grad, self._noise(x, generator)), (h, spread))
-        return x, v, _per_chain(kinetic)
-
-    def depart(self, x: Tensor, v: Tensor, grad: Tensor, h: Step) -> Sequence[Tensor]:
-        return self._apply(formulas.depart, (x, v, grad), (h,))
-
-    def leap(self, x: Tensor, v: Tensor, grad: Tensor, h: Step) -> Sequence[Tensor]:
-        return self._apply(formulas.leap, (x, v, grad), (h,))
+    def leap(self, x: Tensor, v: Tensor, grad: Tensor, h: Step, kick: float) -> Sequence[Tensor]:
+        return self._apply(formulas.leap, (x, v, grad), (h, kick))
 
     def land(self, x: Tensor, v: Tensor, grad: Tensor, h: Step) -> Sequence[Tensor]:
         v, kinetic = self._apply(formulas.land, (x, v, grad), (h,))
@@ -182,8 +173,6 @@ class Dynamics:
             results = [result.to(dtype) for result in formula(self.geometry, *operands)]
         else:
             results = formula(self.geometry, *points, *numbers)
-            # The noise buffer is about to be refilled.
-            results = [result.clone() if result is self._noise_buffer else result for result in results]
         return results if out is None else [a.copy_(b) for a, b in zip(out, results, strict=True)]
 
 

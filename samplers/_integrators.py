@@ -43,29 +43,16 @@ def _thermostat(g: Geometry, x: Value, v: Value, noise: Value, keep: Value, spre
 
 
 @_returns(vectors=1, scalars=1)
-def refresh(g: Geometry, x: Value, noise: Value) -> Values:
+def refresh(g: Geometry, x: Value, noise: Value, spread: Value) -> Values:
     """A fresh velocity and its kinetic energy."""
-    v = g.tangent_noise(x, noise)
+    v = spread * g.tangent_noise(x, noise)
     return v, _kinetic(g, x, v)
 
 
 @_returns(vectors=2)
-def depart(g: Geometry, x: Value, v: Value, grad: Value, h: Value) -> Values:
-    """The first half kick of a leapfrog step, and its flow."""
-    return g.flow(x, _kick(g, x, v, grad, 0.5 * h), h)
-
-
-@_returns(vectors=2, scalars=1)
-def launch(g: Geometry, x: Value, grad: Value, noise: Value, h: Value, spread: Value) -> Values:
-    """`depart` with a fresh velocity, whose kinetic energy is the third result."""
-    v = spread * g.tangent_noise(x, noise)
-    return *depart(g, x, v, grad, h), _kinetic(g, x, v)
-
-
-@_returns(vectors=2)
-def leap(g: Geometry, x: Value, v: Value, grad: Value, h: Value) -> Values:
-    """The closing half kick of one leapfrog step merged with the `depart` of the next."""
-    return g.flow(x, _kick(g, x, v, grad, h), h)
+def leap(g: Geometry, x: Value, v: Value, grad: Value, h: Value, kick: Value) -> Values:
+    """A leapfrog step up to its closing half kick. `kick` is ½, or 1 to close the step before as well."""
+    return g.flow(x, _kick(g, x, v, grad, kick * h), h)
 
 
 @_returns(vectors=1, scalars=1)
@@ -85,7 +72,7 @@ def separation(g: Geometry, x: Value, v: Value, y: Value, w: Value, h: Value) ->
 @_returns(vectors=1)
 def langevin(g: Geometry, x: Value, grad: Value, noise: Value, h: Value, spread: Value) -> Values:
     """Exp(h²F/2 + hξ): a leapfrog step from a fresh velocity, which is then forgotten."""
-    return launch(g, x, grad, noise, h, spread)[:1]
+    return leap(g, x, refresh(g, x, noise, spread)[0], grad, h, 0.5)[:1]
 
 
 @_returns(vectors=2)

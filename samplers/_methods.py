@@ -13,7 +13,7 @@ from torch import Tensor
 from ._dynamics import Dynamics
 from ._nuts import nuts_transition
 from ._settings import Settings
-from ._trajectory import draw_length
+from ._trajectory import trial_length
 from ._transitions import (
     DIVERGENCE,
     Density,
@@ -32,7 +32,7 @@ _STEP_JITTER = 0.15
 
 
 class Iteration(NamedTuple):
-    """The new state, its statistics, and each chain's evidence on its step size: lower when it is too long."""
+    """The new state, its statistics, and a score for each chain that falls as its step grows."""
 
     state: State
     stats: dict[str, Any]
@@ -58,7 +58,7 @@ class Method:
         self.target, self.length = settings.target_accept, 4.0
         self.velocities: list[Tensor] = []
 
-    def iterate(self, state: State, steps: Sequence[Tensor], *, tuning: bool) -> Iteration:
+    def iterate(self, state: State, steps: Sequence[Tensor], number: int) -> Iteration:
         raise NotImplementedError
 
     def trial(self, state: State, steps: Sequence[Tensor]) -> Tensor:
@@ -76,11 +76,12 @@ class Hamiltonian(Method):
     def adapts_length(self) -> bool:  # type: ignore[override]
         return self.settings.n_steps is None and not self.settings.metropolis
 
-    def iterate(self, state: State, steps: Sequence[Tensor], *, tuning: bool) -> Iteration:
+    def iterate(self, state: State, steps: Sequence[Tensor], number: int) -> Iteration:
         length: float = self.settings.n_steps or 1
         if self.adapts_length:
+            exploring = number < self.settings.warmup
             length = min(
-                draw_length(self.length, self.rng, exploring=tuning), 2**self.settings.max_tree_depth
+                trial_length(self.length, number, exploring=exploring), 2**self.settings.max_tree_depth
             )
         n_steps, steps = max(round(length), 1), self._jittered(steps)
         state, info = hamiltonian_transition(self.blocks, self.density, state, steps, n_steps, self.generator)
@@ -90,7 +91,7 @@ class Hamiltonian(Method):
 
 
 class NoUTurn(Method):
-    def iterate(self, state: State, steps: Sequence[Tensor], *, tuning: bool) -> Iteration:
+    def iterate(self, state: State, steps: Sequence[Tensor], number: int) -> Iteration:
         directions = (self.rng.random(self.settings.max_tree_depth) < 0.5).tolist()
         steps = self._jittered(steps)
         state, info = nuts_transition(self.blocks, self.density, state, steps, directions, self.generator)
@@ -109,10 +110,10 @@ class Unadjusted(Method):
         self.target, self.is_random, self.has_momentum = 0.5, is_random, settings.method == "sghmc"
         self.n_steps = settings.n_steps or (25 if settings.step_size is None else 1)
 
-    def iterate(self, state: State, steps: Sequence[Tensor], *, tuning: bool) -> Iteration:
+    def iterate(self, state: State, steps: Sequence[Tensor], number: int) -> Iteration:
         end, failed = self._advance(state, steps)
         score = None
-        if tuning and self.settings.step_size is None:
+        if number < self.settings.warmup and self.settings.step_size is None:
             load = self._load(state, end, steps)
             score, blown_up = 1 - load.clamp_max(4) / 2, load > 50
             end = select(blown_up, state, end)
@@ -121,7 +122,7 @@ class Unadjusted(Method):
 
     def trial(self, state: State, steps: Sequence[Tensor]) -> Tensor:
         before, self.velocities = self.velocities, []
-        score = self.iterate(state, steps, tuning=True).score
+        score = self.iterate(state, steps, -1).score
         self.velocities = before
         assert score is not None
         return score

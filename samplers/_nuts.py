@@ -17,7 +17,19 @@ import torch
 from torch import Tensor
 
 from ._dynamics import Dynamics
-from ._transitions import DIVERGENCE, Density, State, Step, energy_error, select, total
+from ._transitions import (
+    DIVERGENCE,
+    Density,
+    Point,
+    State,
+    Step,
+    acceptance,
+    energy_error,
+    launch,
+    leapfrog,
+    select,
+    total,
+)
 
 
 class NutsInfo(NamedTuple):
@@ -43,12 +55,9 @@ def nuts_transition(
 
     The directions are fair coin flips, independent of the state, so the chains may share them.
     """
-    velocities, kinetic = zip(
-        *(block.refresh(x, generator) for block, x in zip(blocks, state.x, strict=True)), strict=True
-    )
-    start = _Point(state, velocities)
-    builder = _Builder(blocks, density, total(kinetic) - state.log_prob, generator)
-    tree = _Tree(start, start, state, builder.energy, torch.zeros_like(builder.energy))
+    start, energy = launch(blocks, state, generator)
+    builder = _Builder(blocks, density, energy, generator)
+    tree = _Tree(start, start, state, energy, torch.zeros_like(energy))
     builder.steps, forward = steps, True
     started = []
     for depth, direction in enumerate(directions):
@@ -62,7 +71,7 @@ def nuts_transition(
     errors, counted = torch.stack(builder.errors), torch.stack(builder.counted)
     n_steps = counted.sum(0)
     return tree.chosen, NutsInfo(
-        acceptance_rate=(errors.clamp_min(0).neg_().exp_() * counted).sum(0) / n_steps,
+        acceptance_rate=(acceptance(errors) * counted).sum(0) / n_steps,
         diverging=((errors > DIVERGENCE) & counted).any(0),
         energy=tree.energy,
         n_steps=n_steps,
@@ -71,16 +80,11 @@ def nuts_transition(
     )
 
 
-class _Point(NamedTuple):
-    state: State
-    velocities: Sequence[Tensor]
-
-
 class _Tree(NamedTuple):
     """A stretch of trajectory, with its ends in the order of integration and one state chosen from it."""
 
-    first: _Point
-    last: _Point
+    first: Point
+    last: Point
     chosen: State
     energy: Tensor
     log_weight: Tensor
@@ -97,7 +101,7 @@ class _Builder:
         self.errors: list[Tensor] = []
         self.counted: list[Tensor] = []
 
-    def subtree(self, end: _Point, depth: int) -> _Tree:
+    def subtree(self, end: Point, depth: int) -> _Tree:
         if depth == 0:
             return self._leaf(end)
         old = self.subtree(end, depth - 1)
@@ -119,22 +123,15 @@ class _Builder:
         chosen, energy = select(take, new.chosen, old.chosen), torch.where(take, new.energy, old.energy)
         return _Tree(old.first, new.last, chosen, energy, log_weight)
 
-    def _leaf(self, end: _Point) -> _Tree:
-        blocks, steps = self.blocks, self.steps
-        x, velocities = zip(
-            *map(Dynamics.depart, blocks, end.state.x, end.velocities, end.state.grad, steps), strict=True
-        )
-        state = self.density(x)
-        velocities, kinetic = zip(*map(Dynamics.land, blocks, x, velocities, state.grad, steps), strict=True)
-        energy = total(kinetic) - state.log_prob
+    def _leaf(self, end: Point) -> _Tree:
+        point, energy = leapfrog(self.blocks, self.density, end, self.steps, 1)
         error = energy_error(energy, self.energy)
         self.errors.append(error)
         self.counted.append(self.growing)
         self.growing = self.growing & (error <= DIVERGENCE)
-        point = _Point(state, velocities)
-        return _Tree(point, point, state, energy, -error)
+        return _Tree(point, point, point.state, energy, -error)
 
-    def _stop_on_turn(self, a: _Point, b: _Point) -> None:
+    def _stop_on_turn(self, a: Point, b: Point) -> None:
         ends = a.state.x, a.velocities, b.state.x, b.velocities
         at_a, at_b = zip(*map(Dynamics.separation, self.blocks, *ends, self.steps), strict=True)
         self.growing = self.growing & (torch.minimum(total(at_a), total(at_b)) > 0)

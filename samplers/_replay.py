@@ -58,6 +58,8 @@ class _Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        if func is aten.lift_fresh.default:  # a literal, which the function may go on to overwrite
+            func, args = aten.clone.default, (result.clone(),)
         self.calls.append(_Call(func, args, kwargs or {}, result))
         return result
 
@@ -102,8 +104,6 @@ class _Program:
         if stable and reads and _changes_nothing(call):
             self.variables[id(result)] = self.variables[id(args[0])]
             return
-        if operation is aten.lift_fresh.default:  # a literal that is later written to
-            operation = aten.clone.default
         operation, args = _wrap_number(operation, args, result)
         spelled = [*map(self._spell, args), *(f"{key}={self._spell(item)}" for key, item in kwargs.items())]
         source = f"{self._spell(operation._op)}({', '.join(spelled)})"

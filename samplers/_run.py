@@ -96,7 +96,7 @@ class Run:
                 if self.done % self.round == 0:
                     self._seed_minibatches()
                 steps = self.tuning.prepare(self.done)
-                result = self.method.iterate(self.state, steps, tuning=self.done < warmup)
+                result = self.method.iterate(self.state, steps, self.done)
                 self.state, self.done = result.state, self.done + 1
                 if self.done > warmup:
                     self._record(result.stats)

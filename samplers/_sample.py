@@ -34,7 +34,7 @@ def sample(
     thin: int = 1,
     keep: str | Sequence[str] | None = None,
     disperse: float | None = None,
-    target_accept: float = 0.8,
+    target_accept: float = 0.85,
     mass: str = "auto",
     max_tree_depth: int = 10,
     step_size: float | Callable[[int], float] | None = None,

@@ -12,17 +12,21 @@ import torch
 from torch import Tensor
 
 # Lengths vary by this many octaves either way: in sampling against resonance, in warm-up to explore.
-_JITTER = 0.6
+_JITTER = 0.7
 _CANDIDATES = (-1.0, -0.5, 0.0, 0.5, 1.0)
 # What an iteration costs besides its leapfrog steps, in leapfrog steps.
-_OVERHEAD = 1.5
+_OVERHEAD = 4.0
+_GOLDEN = (5**0.5 - 1) / 2
 WATCHED_CHAINS, WATCHED_COORDINATES = 64, 128
 
 
-def draw_length(typical: float, rng: np.random.Generator, *, exploring: bool) -> float:
-    """A length in leapfrog steps, not yet rounded."""
+def trial_length(typical: float, iteration: int, *, exploring: bool) -> float:
+    """A length in leapfrog steps, not yet rounded.
+
+    Multiples of the golden ratio spread the lengths evenly, so a resonant one is never used twice running.
+    """
     octaves = _JITTER + (max(_CANDIDATES) if exploring else 0)
-    return typical * 2 ** (octaves * (2 * rng.random() - 1))
+    return typical * 2 ** (octaves * (2 * (iteration * _GOLDEN % 1) - 1))
 
 
 def best_length(typical: float, lengths: list[float], positions: Tensor, longest: int) -> float:

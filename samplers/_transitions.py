@@ -1,4 +1,4 @@
-"""The Metropolis-adjusted Hamiltonian transition, and the state that every transition passes on.
+"""The leapfrog integrator, the Metropolis-adjusted transition built on it, and the state they pass on.
 
 A state is a list of blocks, each a tensor of points whose first axis is the chain. Each block has its
 `Dynamics` and its own time step: a number, or a tensor with one entry for each point.
@@ -31,12 +31,48 @@ class State(NamedTuple):
 Density = Callable[[Sequence[Tensor]], State]
 
 
+class Point(NamedTuple):
+    """A state and its velocities."""
+
+    state: State
+    velocities: Sequence[Tensor]
+
+
 class HamiltonianInfo(NamedTuple):
     """For each chain: the decision, the energy at the start, and its rise (infinite if not finite)."""
 
     accepted: Tensor
     energy: Tensor
     error: Tensor
+
+
+def launch(
+    blocks: Sequence[Dynamics], state: State, generator: torch.Generator | None, spread: float = 1.0
+) -> tuple[Point, Tensor]:
+    """`state` with fresh velocities, and each chain's energy."""
+    velocities, energy = [], -state.log_prob
+    for i, block in enumerate(blocks):
+        v, kinetic = block.refresh(state.x[i], generator, spread)
+        velocities.append(v)
+        energy = energy + kinetic
+    return Point(state, velocities), energy
+
+
+def leapfrog(
+    blocks: Sequence[Dynamics], density: Density, start: Point, steps: Sequence[Step], n_steps: int
+) -> tuple[Point, Tensor]:
+    """The end of `n_steps` steps of half kick, geodesic flow and half kick, and each chain's energy there."""
+    state, velocities = start.state, list(start.velocities)
+    for n in range(n_steps):
+        x = list(state.x)
+        for i, block in enumerate(blocks):
+            x[i], velocities[i] = block.leap(x[i], velocities[i], state.grad[i], steps[i], 1.0 if n else 0.5)
+        state = density(x)
+    energy = -state.log_prob
+    for i, block in enumerate(blocks):
+        velocities[i], kinetic = block.land(state.x[i], velocities[i], state.grad[i], steps[i])
+        energy = energy + kinetic
+    return Point(state, velocities), energy
 
 
 def hamiltonian_transition(
@@ -52,25 +88,13 @@ def hamiltonian_transition(
 
     With one step this is the Metropolis-adjusted Langevin algorithm.
     """
-    spread = math.sqrt(temperature)
-    x, velocities, kinetic = zip(
-        *(
-            block.launch(x, grad, step, spread, generator)
-            for block, x, grad, step in zip(blocks, state.x, state.grad, steps, strict=True)
-        ),
-        strict=True,
-    )
-    energy = total(kinetic) - state.log_prob
-    end = density(x)
-    for _ in range(n_steps - 1):
-        x, velocities = zip(*map(Dynamics.leap, blocks, x, velocities, end.grad, steps), strict=True)
-        end = density(x)
-    _, kinetic = zip(*map(Dynamics.land, blocks, x, velocities, end.grad, steps), strict=True)
-    error = energy_error(total(kinetic) - end.log_prob, energy)
+    point, energy = launch(blocks, state, generator, math.sqrt(temperature))
+    point, end_energy = leapfrog(blocks, density, point, steps, n_steps)
+    error = energy_error(end_energy, energy)
     if temperature != 1:
         error /= temperature
     accepted = error <= torch.empty_like(error).exponential_(generator=generator)
-    return select(accepted, end, state), HamiltonianInfo(accepted, energy, error)
+    return select(accepted, point.state, state), HamiltonianInfo(accepted, energy, error)
 
 
 def thermostat_spread(keep: float, heat: Step, temperature: float = 1.0) -> Step:

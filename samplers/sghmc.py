@@ -80,8 +80,9 @@ class SGHMC(UnadjustedSampler):
         state, p = self.state[part.parameter], part.parameter
         if "velocity" not in state:
             x = self._part(part.group, p).read()
-            state["velocity"] = part.dynamics.velocity(x, self._random()).view(p.shape)
-            state["velocity"] *= math.sqrt(self.temperature)
+            state["velocity"] = part.dynamics.velocity(x, self._random(), math.sqrt(self.temperature)).view(
+                p.shape
+            )
         state["velocity"] = state["velocity"].to(p)
         return state["velocity"]
 

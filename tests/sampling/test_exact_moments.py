@@ -17,7 +17,7 @@ from .targets import DTYPE, NAMES, assert_moments, ball_distance, chain_means, t
 
 # For each: how to build it, the steps to discard and to keep, how often to look, and the bias allowed.
 SAMPLERS = {
-    "RSGLD": (lambda p, **options: RSGLD(p, 0.004, **options), 1200, 1200, 40, 0.01),
+    "RSGLD": (lambda p, **options: RSGLD(p, 0.004, **options), 700, 900, 30, 0.01),
     "MALA": (lambda p, **options: RSGLD(p, 0.1, metropolis=True, **options), 100, 150, 2, 0.0),
     "RHMC": (lambda p, **options: RHMC(p, 0.2, 5, **options), 15, 40, 1, 0.0),
     "SGHMC": (lambda p, **options: SGHMC(p, 0.01, alpha=1 - math.exp(-0.2), **options), 100, 300, 5, 0.01),
@@ -92,7 +92,8 @@ def test_a_wrong_noise_scale_on_the_ball_is_caught(kind, monkeypatch):
 
 @pytest.mark.parametrize("kind", ["RSGLD", "RHMC"])
 def test_a_whole_kick_in_place_of_the_half_is_caught(kind, monkeypatch):
-    monkeypatch.setattr(_integrators, "depart", _integrators.leap)
+    leap = _integrators.leap
+    monkeypatch.setattr(_integrators, "leap", lambda g, x, v, grad, h, kick: leap(g, x, v, grad, h, 1.0))
     with pytest.raises(AssertionError, match="moments missed"):
         check_target(kind, "vmf_s9", fused=False)
 

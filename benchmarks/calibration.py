@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import torch
 from scipy import stats
-from torch.distributions import Distribution, LogNormal, Normal, Wishart, constraints
+from torch.distributions import Distribution, LogNormal, Normal, constraints
 
 import manifolds
 from manifolds import PoincareBall, Sphere, Stiefel
@@ -67,7 +67,6 @@ def further_models() -> dict[str, Model]:
     """Manifolds whose priors are written out here. Each point is observed in Gaussian noise."""
     lorentz, apex = manifolds.Lorentz(), torch.eye(4)[0]
     product = manifolds.ProductManifold((Sphere(), 3), (manifolds.Euclidean(), 2))
-    wishart = Wishart(torch.tensor(8.0), torch.eye(2) / 8)
 
     def rotations(shape):
         frames = UniformStiefel(3, 3).sample(shape)
@@ -78,6 +77,10 @@ def further_models() -> dict[str, Model]:
         square = x.square().sum(-1, keepdim=True)
         return torch.cat([1 + square, 2 * x], -1) / (1 - square)
 
+    def wishart(shape):
+        factor = torch.randn(*shape, 2, 8)
+        return factor @ factor.mT / 8
+
     def pairs(shape):
         return torch.cat([UniformSphere(3).sample(shape), torch.randn(*shape, 2)], -1)
 
@@ -85,7 +88,8 @@ def further_models() -> dict[str, Model]:
         return torch.view_as_complex(UniformSphere(6).sample(shape).unflatten(-1, (3, 2)))
 
     hyperbolic = Prior(hyperboloid, lambda x: -2 * lorentz.dist(x, apex) ** 2)
-    definite = Prior(wishart.sample, lambda x: 4 * x.logdet() - 4 * (x[:, 0, 0] + x[:, 1, 1]))
+    # Wishart's det^(5/2) is against Lebesgue measure, which is det^(3/2) times the Riemannian volume.
+    definite = Prior(wishart, lambda x: 4 * x.logdet() - 4 * (x[:, 0, 0] + x[:, 1, 1]))
     frames = Prior(UniformStiefel(4, 2).sample)
     complex_start = torch.eye(3, dtype=torch.complex128)[0]
     return {

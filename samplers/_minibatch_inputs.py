@@ -78,6 +78,8 @@ def read_parameter(
         start = manifold.projx(start)
     check_noise(manifold, start, repr(name))
     start = start if transform is None else transform.inv(start)
+    if is_table and transform is not None and len(transform(start[:1])) != 1:
+        raise ValueError(f"the constraint of the table {name!r} must be the same for every row")
     return manifold, transform, start if is_table else start[None]
 
 

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor
 from torch.distributions import Distribution, Transform
 
+from manifolds import ManifoldTensor
+
 from ._minibatch_plan import Selection
 from ._requirements import check_log_density
 from .trace import SamplingWarning
@@ -100,7 +102,8 @@ class Model:
         failure = None
         if source not in self.looping:
             try:
-                return torch.vmap(torch.vmap(one, (None, 0, 0)), (0, 0, None))(shared, own, examples)
+                over_examples = torch.vmap(one, (None, 0, 0), randomness="different")
+                return torch.vmap(over_examples, (0, 0, None), randomness="different")(shared, own, examples)
             except RuntimeError as error:
                 failure = str(error).split(". ")[0]
         chains, count = next(iter(own.values())).shape[:2]
@@ -116,16 +119,17 @@ class Model:
         return torch.stack(terms).reshape(chains, count)
 
 
-def check_prior(name: str, prior: Prior, row_shape: torch.Size) -> None:
+def check_prior(name: str, prior: Prior, row: Tensor, manifold: Any) -> None:
     """Refuse a prior that is not of one row: broadcasting would count it many times."""
     if isinstance(prior, Distribution):
-        shape = prior.batch_shape + prior.event_shape
+        shape, row_shape = prior.batch_shape + prior.event_shape, row.shape
         aligned = zip(reversed(shape), reversed(row_shape), strict=False)
         if len(shape) > len(row_shape) or any(size not in (1, wanted) for size, wanted in aligned):
             raise ValueError(
                 f"priors[{name!r}] is a distribution of shape {tuple(shape)}, but must be that of one value "
                 f"of shape {tuple(row_shape)}; for a table, give the prior of a single row"
             )
+        prior.log_prob(ManifoldTensor(row, manifold=manifold))  # a prior on another ball objects to this
     elif prior is not None and not callable(prior):
         raise TypeError(f"priors[{name!r}] must be a distribution, a function or None, not {prior!r}")
 

@@ -50,15 +50,23 @@ class Table:
         return self.dynamics.drift(*(t.index_select(1, rows) for t in (self.x, self.v, self.h)))
 
     def arrive(
-        self, rows: Tensor, x: Tensor, v: Tensor, gradient: Tensor, alpha: float, generator: torch.Generator
+        self,
+        rows: Tensor,
+        halfway: Sequence[Tensor],
+        gradient: Tensor,
+        alpha: float,
+        generator: torch.Generator,
     ) -> Sequence[Tensor]:
         """The rows at the end of the step. Nothing is written."""
-        keep, h = 1 - alpha, self.h.index_select(1, rows)
+        (x, v), keep, h = halfway, 1 - alpha, self.h.index_select(1, rows)
         return self.dynamics.boba(
             x, v, gradient, h, keep=keep, spread=math.sqrt(1 - keep**2), generator=generator
         )
 
-    def write(self, rows: Tensor, x: Tensor, v: Tensor) -> None:
+    def write(self, rows: Tensor, x: Tensor, v: Tensor, *, mend: bool) -> None:
+        if mend:  # rounding must not pile up on a manifold whose flow does not take it out
+            x = self.manifold.projx(x)
+            v = self.manifold.proju(x, v)
         self.x.index_copy_(1, rows, x)
         self.v.index_copy_(1, rows, v)
 

@@ -46,7 +46,8 @@ def _constructor_call(manifold: geoopt.Manifold) -> dict[str, Any]:
     manifold = _owner(manifold)
     kind = type(manifold)
     library = next((k for k, v in _LIBRARIES.items() if getattr(v, kind.__name__, None) is kind), None)
-    factors, options = [], {}
+    factors = []
+    options: dict[str, Any] = {}
     for name, parameter in inspect.signature(kind.__init__).parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL and hasattr(manifold, "manifolds"):
             pairs = zip(manifold.manifolds, manifold.shapes, strict=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,10 +25,8 @@ from .trace import SamplingWarning, Trace
 __all__ = ["MinibatchSampler"]
 
 _FORMAT_VERSION = 1
-
-
-class _NotFiniteError(RuntimeError):
-    """A step was refused, and nothing moved."""
+# Steps between projections of the rows that moved; a prime, so that it keeps time with no cycle of rows.
+_MEND_EVERY = 31
 
 
 class MinibatchSampler:
@@ -115,7 +114,7 @@ class MinibatchSampler:
             manifold, transform, start = read_parameter(
                 name, value, (constraints or {}).get(name), name in rows
             )
-            check_prior(name, priors[name], value.shape[1:] if name in rows else value.shape)
+            check_prior(name, priors[name], (value[0] if name in rows else value).detach(), manifold)
             self._tables[name] = Table(manifold, start, repr(name), chains, epsilon, self._generator)
             # A shared parameter is a table of one row, which every example reads.
             lookups = self._data[rows[name]] if name in rows else torch.zeros_like(self._order)
@@ -137,8 +136,8 @@ class MinibatchSampler:
     def log_prob(self) -> Tensor:
         """Each chain's log prior plus log-likelihood over all the data."""
         values = {name: table.x for name, table in self._tables.items()}
-        total = sum(self._model.row_priors(name, values).double().sum(1) for name in values)
-        return total + sum(terms.double().sum(1) for terms in self._all_likelihoods())
+        pieces = itertools.chain((self._model.row_priors(k, values) for k in values), self._all_likelihoods())
+        return torch.stack([terms.double().sum(1) for terms in pieces]).sum(0)
 
     @torch.no_grad()
     def step(self) -> None:
@@ -153,14 +152,14 @@ class MinibatchSampler:
         total, gradients = self._model.gradients(values, chosen, {k: v[batch] for k, v in self._data.items()})
         alpha = self._settings["alpha"]
         ends = {
-            name: table.arrive(chosen[name].rows, *halfway[name], gradients[name], alpha, self._generator)
+            name: table.arrive(chosen[name].rows, halfway[name], gradients[name], alpha, self._generator)
             for name, table in self._tables.items()
         }
         self._check_finite(total, ends, chosen)
         # Noise of variance V in the gradient adds h²V(2 − α)/4α to the temperature.
         budget = self._settings["noise_share"] * min(4 * alpha / (2 - alpha), 1.0)
         for name, table in self._tables.items():
-            table.write(chosen[name].rows, *ends[name])
+            table.write(chosen[name].rows, *ends[name], mend=self.steps % _MEND_EVERY == 0)
             if self.burnin and self._settings["epsilon"] is None:
                 table.adapt(chosen[name].rows, values[name], gradients[name], budget)
         self.steps += 1
@@ -177,7 +176,7 @@ class MinibatchSampler:
     ) -> Trace:
         """Run whole epochs and return their draws. A further call carries on from there.
 
-        Ctrl-C returns the draws so far, as does a value that is not finite, with a warning.
+        Ctrl-C returns the draws so far, with a warning, as does a value that is not finite or valid.
 
         Args:
             warmup: Epochs of adaptation, which are not recorded: 200 on the first call, and then none.
@@ -204,8 +203,8 @@ class MinibatchSampler:
                     for name, rows in kept.items():
                         stored[name][:, done] = self._current(name, rows)
                     done += 1
-            except (KeyboardInterrupt, _NotFiniteError) as stop:
-                if done == 0 and isinstance(stop, _NotFiniteError):
+            except (KeyboardInterrupt, ValueError, RuntimeError) as stop:
+                if done == 0 and isinstance(stop, Exception):
                     raise
                 message = f"Stopped after {done} of {draws} draws: {str(stop) or 'interrupted'}"
                 warnings.warn(message, SamplingWarning, stacklevel=2)
@@ -301,8 +300,6 @@ class MinibatchSampler:
             if not (x + v).sum().isfinite():
                 for chain, place in (~(x + v).isfinite()).nonzero()[:1, :2].tolist():
                     row = f"row {int(chosen[name].rows[place])} of " if name in self._model.tables else ""
-                    raise _NotFiniteError(
-                        f"the move of {row}{name!r} is not finite in chain {chain}. {advice}"
-                    )
+                    raise RuntimeError(f"the move of {row}{name!r} is not finite in chain {chain}. {advice}")
         for chain in (~total.isfinite()).nonzero()[:1, 0].tolist():
-            raise _NotFiniteError(f"the log-density is {total[chain].item()} in chain {chain}. {advice}")
+            raise RuntimeError(f"the log-density is {total[chain].item()} in chain {chain}. {advice}")

@@ -86,7 +86,10 @@ class Trace:
             raise ValueError(f"every must be at least 1, not {every}")
         if not 0 <= operator.index(start) < max(self.n_draws, 1):
             raise IndexError(f"start={start} is outside the {self.n_draws} draws of each chain")
-        return self._combine([self], lambda parts: parts[0][:, start::every].clone())
+        thinned = self._combine([self], lambda parts: parts[0][:, start::every].clone())
+        if "thin" in thinned.info:
+            thinned.info["thin"] = thinned.info["thin"] * every
+        return thinned
 
     @classmethod
     def join(cls, traces: Sequence[Trace], *, along: str = "chains") -> Trace:

@@ -52,6 +52,19 @@ class _BallNormal(ManifoldDistribution):
         """The centre."""
         return self.loc
 
+    def _check_value(self, value: Tensor) -> None:
+        theirs = native(getattr(value, "manifold", None))
+        if isinstance(theirs, PoincareBall):
+            # Fixed curvatures are numbers, which can be compared under a tracer too.
+            ours, other = self.manifold._geometry(value).c, theirs._geometry(value).c
+            readable = has_values(value) or (isinstance(ours, float) and isinstance(other, float))
+            if readable and abs(ours - other) > 1e-6 * other:
+                raise ValueError(
+                    f"the value lies on a ball with c={other:g}, but this {type(self).__name__} is on one "
+                    f"with c={ours:g}; pass that ball as its `manifold`"
+                )
+        super()._check_value(value)
+
     def _curvature(self) -> Tensor:
         return torch.as_tensor(
             self.manifold._geometry(self.loc).c, dtype=torch.float64, device=self.loc.device

@@ -305,6 +305,7 @@ def test_an_unchecked_nan_parameter_gives_nan_and_does_not_hang():
         (lambda: RiemannianNormal(0.5 * axis(3), 0.0), ValueError, "scale"),
         (lambda: WrappedNormal(0.5 * axis(3), 1.0, Sphere()), TypeError, "PoincareBall"),
         (lambda: WrappedNormal(0.5 * axis(3), 1.0).log_prob(axis(3)), ValueError, "support"),
+        (lambda: WrappedNormal(0 * axis(3), 1.0).log_prob(PoincareBall(2.0).origin(3)), ValueError, "c=2"),
         (lambda: UniformStiefel(2, 3), ValueError, "n must be at least 3"),
         (lambda: UniformStiefel(3, 2).log_prob(torch.ones(3, 2)), ValueError, "support"),
         (lambda: UniformSphere(2.5), TypeError, "integer"),

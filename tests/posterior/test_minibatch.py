@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.minibatch_accuracy import ball, flat, sphere, variance_ratios
 from manifolds import ManifoldParameter, PoincareBall, Sphere, Stiefel
 from manifolds._geoopt import geoopt
+from manifolds.distributions import WrappedNormal
 from samplers._minibatch_plan import RowPlan
 from samplers.minibatch import MinibatchSampler
 from samplers.trace import SamplingWarning
@@ -228,6 +229,15 @@ def start(x):
         (start(ManifoldParameter(torch.eye(4, 2), manifold=Stiefel())), ValueError, "has no rows"),
         (start(geoopt.Lorentz().origin(4, 2)), TypeError, "cannot be sampled"),
         (start(torch.zeros(4, 2, dtype=torch.long)), TypeError, "int64"),
+        ({"constraints": {"x": constraints.greater_than(-torch.ones(4, 1))}}, ValueError, "every row"),
+        (
+            {
+                "constraints": {"x": PoincareBall(2.0)},
+                "priors": {"x": WrappedNormal(torch.zeros(2), 1.0), "shift": None},
+            },
+            ValueError,
+            "c=2",
+        ),
         ({"batch_size": 0}, ValueError, "batch_size"),
         ({"noise_share": 2.0}, ValueError, "noise_share"),
     ],

@@ -1,0 +1,110 @@
+"""Choosing the length of a step along a retraction."""
+
+import math
+from typing import NamedTuple
+
+from ._problem import Evaluation
+from ._space import Tensor
+
+_MOST_TRIALS = 60
+
+
+class Trial(NamedTuple):
+    """A step of `size` times the direction. The slope is NaN unless the step lowered the loss enough."""
+
+    size: float
+    loss: float
+    slope: float
+    there: Evaluation
+    # The direction, transported to the end of the step.
+    carried: Tensor
+
+
+class Line:
+    """The loss along the retraction of `direction`."""
+
+    def __init__(self, here: Evaluation, direction: Tensor) -> None:
+        self.here, self.direction = here, direction
+        self.origin = Trial(
+            0.0, here.loss, here.space.inner(here.x, here.gradient, direction), here, direction
+        )
+        # Whether the last step that was too long was so for leaving the finite numbers.
+        self.blocked = False
+
+    def at(self, size: float, ceiling: float = math.inf) -> Trial:
+        """The slope is only worked out where the loss is below `ceiling`."""
+        here, space = self.here, self.here.space
+        there = here.problem.step(here, size * self.direction)
+        if not -math.inf < there.loss <= ceiling:
+            return Trial(
+                size, there.loss if math.isfinite(there.loss) else math.nan, math.nan, there, self.direction
+            )
+        carried = space.transport(here.x, there.x, self.direction)
+        slope = space.inner(there.x, there.gradient, carried)
+        if not math.isfinite(slope):
+            return Trial(size, math.nan, math.nan, there, carried)
+        return Trial(size, there.loss, slope, there, carried)
+
+    def search(self, size: float, c1: float, c2: float | None, largest: float = math.inf) -> Trial | None:
+        """A step that meets the strong Wolfe conditions, or Armijo's alone if `c2` is None.
+
+        Failing that, it is the best step tried, or None if none lowered the loss. A loss or gradient that
+        is not finite counts as too long a step. Differences within rounding are left for the slope to
+        judge (after Hager and Zhang 2005), or the search would fail at half the digits.
+        """
+        origin, noise = self.origin, self.here.noise
+        low, high = origin, None
+        for _ in range(_MOST_TRIALS):
+            trial = self.at(min(size, largest), min(origin.loss + c1 * size * origin.slope, low.loss) + noise)
+            if math.isnan(trial.slope):
+                high, self.blocked = trial, math.isnan(trial.loss)
+            elif self._suffices(trial, c2):
+                return trial
+            else:
+                if trial.slope * (trial.size - low.size) > 0:
+                    high = low
+                low = trial
+            if high is None:
+                if low.size >= largest:
+                    break
+                size = _extrapolate(origin, low)
+            elif self._exhausted(low, high):
+                break
+            else:
+                size = _interpolate(low, high, noise)
+        return low if low.loss < origin.loss - noise else None
+
+    def _suffices(self, trial: Trial, c2: float | None) -> bool:
+        if c2 is None:
+            return trial.loss < self.origin.loss - self.here.noise or abs(trial.slope) < -self.origin.slope
+        return abs(trial.slope) <= -c2 * self.origin.slope
+
+    def _exhausted(self, low: Trial, high: Trial) -> bool:
+        """Whether the bracket is too narrow to hold a much better step, or another point at all."""
+        width = abs(high.size - low.size)
+        return width <= 0.01 * low.size or is_negligible(self.here, width * self.direction)
+
+
+def is_negligible(here: Evaluation, step: Tensor) -> bool:
+    """Whether `step` is lost in the rounding of each parameter's largest coordinate."""
+    pairs = zip(here.space.unpack(step), here.x, strict=True)
+    return all(u.abs().max().item() <= 2 * here.space.eps * at.abs().max().item() for u, at in pairs)
+
+
+def _extrapolate(origin: Trial, low: Trial) -> float:
+    rise = low.slope - origin.slope
+    return low.size * (min(max(-origin.slope / rise, 1.1), 100.0) if rise > 0 else 4.0)
+
+
+def _interpolate(low: Trial, high: Trial, noise: float) -> float:
+    """The lowest point of a parabola through what is known, kept away from the ends of the bracket."""
+    width = high.size - low.size
+    descent = -low.slope * width
+    if math.isnan(high.loss):
+        fraction = 0.5 if low.size else 0.1
+    elif math.isnan(high.slope):
+        curvature = high.loss - low.loss + descent
+        fraction = 0.5 * descent / curvature if curvature > noise else 0.5
+    else:
+        fraction = low.slope / (low.slope - high.slope) if low.slope * high.slope < 0 else 0.5
+    return low.size + min(max(fraction, 0.1 if low.size else 0.01), 0.9) * width

@@ -1,6 +1,22 @@
 """Manifolds, and parameters that live on them."""
 
 from ._errors import ConvergenceError
+from ._geoopt_names import (
+    BirkhoffPolytope,
+    BoundedDomain,
+    CanonicalStiefel,
+    EuclideanStiefel,
+    EuclideanStiefelExact,
+    PoincareBallExact,
+    Scaled,
+    SphereExact,
+    SphereProjection,
+    SphereProjectionExact,
+    Stereographic,
+    StereographicExact,
+    StereographicProductManifold,
+    UpperHalf,
+)
 from .ball import PoincareBall
 from .base import Manifold
 from .euclidean import Euclidean
@@ -15,18 +31,32 @@ from .sphere import Sphere
 from .stiefel import Stiefel
 
 __all__ = [
+    "BirkhoffPolytope",
+    "BoundedDomain",
+    "CanonicalStiefel",
     "ConvergenceError",
     "Euclidean",
+    "EuclideanStiefel",
+    "EuclideanStiefelExact",
     "Grassmann",
     "Lorentz",
     "Manifold",
     "ManifoldParameter",
     "ManifoldTensor",
     "PoincareBall",
+    "PoincareBallExact",
     "ProductManifold",
+    "Scaled",
     "SpecialOrthogonal",
     "Sphere",
+    "SphereExact",
+    "SphereProjection",
+    "SphereProjectionExact",
+    "Stereographic",
+    "StereographicExact",
+    "StereographicProductManifold",
     "Stiefel",
     "SymmetricPositiveDefinite",
+    "UpperHalf",
     "frechet_mean",
 ]

@@ -71,6 +71,9 @@ class BallGeometry(VectorGeometry):
     def projx(self, x: Value) -> Value:
         return x * ops.shrink_root(self.c * ops.dot(x, x), self.limit)
 
+    def after_reshaping(self) -> "BallGeometry":
+        return _ShrunkBallGeometry(self.c, self.limit, self.step_limit)
+
     def egrad2rgrad(self, x: Value, gradient: Value) -> Value:
         a = self.margin(x)
         return (0.25 * a * a) * gradient
@@ -177,3 +180,11 @@ class BallGeometry(VectorGeometry):
     def mobius_add(self, x: Value, y: Value) -> Value:
         a, b, total, total2 = self._pair(-x, y)
         return self.projx((a * total + (self.c * total2) * x) / (a * b + self.c * total2))
+
+
+@dataclass(frozen=True)
+class _ShrunkBallGeometry(BallGeometry):
+    def projx(self, x: Value) -> Value:
+        """Points left outside land at the step limit, from where they can move again."""
+        reach2 = self.c * ops.dot(x, x)
+        return x * ops.where(reach2 > self.limit * self.limit, ops.shrink_root(reach2, self.step_limit), 1.0)

@@ -54,6 +54,10 @@ class Geometry:
         """The gradient of half the squared distance from the origin; None on a compact manifold."""
         return None
 
+    def after_reshaping(self) -> "Geometry":
+        """The geometry whose `projx` brings back points that a change of its constants has left out."""
+        return self
+
     def retr(self, x: Value, u: Value) -> Value:
         raise NotImplementedError
 

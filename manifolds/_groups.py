@@ -31,6 +31,21 @@ def check_number(name: str, value: Any, valid: Callable[[float], bool], wanted: 
         raise ValueError(f"{name} must be {wanted}, got {value!r}")
 
 
+def check_count(name: str, value: Any) -> None:
+    """Raise unless `value` is a whole number, 1 or more."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be a whole number, got {value!r}")
+    check_number(name, value, lambda count: count >= 1, "at least 1")
+
+
+def _without_constants(stored: Group, group: Group, state: dict[Any, Any]) -> Group:
+    """geoopt lists a fixed curvature among the parameters, and we do not. Such entries have no state."""
+    stepped = [key for key in stored["params"] if state.get(key)]
+    if "riemopt_format" in stored or "stabilize" not in stored or len(stepped) != len(group["params"]):
+        return stored
+    return {**{name: value for name, value in stored.items() if name != "param_names"}, "params": stepped}
+
+
 class ManifoldOptimizer(torch.optim.Optimizer):
     """A `torch.optim.Optimizer` whose parameters lie on manifolds.
 
@@ -49,11 +64,8 @@ class ManifoldOptimizer(torch.optim.Optimizer):
 
     def _check_group(self, group: Group) -> None:
         """Raise if an option is wrong."""
-        period = group.get("stabilize")
-        if period is not None:
-            if isinstance(period, bool) or not isinstance(period, numbers.Integral):
-                raise TypeError(f"stabilize must be a whole number of steps, or None; got {period!r}")
-            check_number("stabilize", period, lambda k: k >= 1, "at least 1, or None")
+        if group.get("stabilize") is not None:
+            check_count("stabilize", group["stabilize"])
         if group.get("manifold") is not None:
             check_manifold_type(group["manifold"])
 
@@ -167,6 +179,11 @@ class ManifoldOptimizer(torch.optim.Optimizer):
             saved = hook(self, saved) or saved
         if "param_groups" not in saved or "state" not in saved:
             raise ValueError(f"a state dict has the keys 'state' and 'param_groups', got {list(saved)}")
+        if len(saved["param_groups"]) == len(self.param_groups):
+            pairs = zip(saved["param_groups"], self.param_groups, strict=True)
+            saved["param_groups"] = [
+                _without_constants(stored, group, saved["state"]) for stored, group in pairs
+            ]
         sizes = [[len(group["params"]) for group in gs] for gs in (saved["param_groups"], self.param_groups)]
         if sizes[0] != sizes[1]:
             raise ValueError(f"the saved groups hold {sizes[0]} parameters, but these hold {sizes[1]}")

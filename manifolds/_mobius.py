@@ -11,11 +11,11 @@ import torch
 
 from . import _ops as ops
 from ._ball_geometry import BallGeometry
-from ._vector import VectorManifold
+from ._curved import CurvedManifold
 from .base import Tensor
 
 
-class MobiusOperations(VectorManifold):
+class MobiusOperations(CurvedManifold):
     def _point(self, formula: Callable[..., Tensor], *operands: Tensor, dim: int, project: bool) -> Tensor:
         if project:
             return self._evaluate(formula, *operands, dim=dim)

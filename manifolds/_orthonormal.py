@@ -25,18 +25,21 @@ def q_factor(y: Any) -> Any:
         return _gram_schmidt(y)
     if is_eager_cpu(y) and y.numel() > 0:
         gram = y.mH @ y
-        if _well_conditioned(gram.detach()):
-            r = torch.linalg.cholesky_ex(gram, upper=True).L
-            return y @ torch.linalg.solve_triangular(r, identity_like(r), upper=True)
+        identity = identity_like(gram)
+        if _well_conditioned(gram.detach(), identity):
+            lower = torch.linalg.cholesky_ex(gram).L
+            return y @ torch.linalg.solve_triangular(lower, identity, upper=False).mH
     q, r = torch.linalg.qr(y)
     diagonal = r.diagonal(dim1=-2, dim2=-1).real
     return torch.where(diagonal.unsqueeze(-2) < 0, -q, q)
 
 
-def _well_conditioned(gram: Tensor) -> bool:
-    """Whether every eigenvalue is near their mean, by the Frobenius bound on the spectral norm."""
+def _well_conditioned(gram: Tensor, identity: Tensor) -> bool:
+    """Whether every eigenvalue is near 1 or near their mean, by the Frobenius bound on the spectral norm."""
+    if torch.dist(gram, identity).item() <= _SAFE_GRAM_SPREAD:
+        return True
     mean = gram.diagonal(dim1=-2, dim2=-1).real.mean(-1)[..., None, None]
-    return torch.linalg.matrix_norm(gram / mean - identity_like(gram)).max().item() <= _SAFE_GRAM_SPREAD
+    return torch.linalg.matrix_norm(gram / mean - identity).max().item() <= _SAFE_GRAM_SPREAD
 
 
 def _gram_schmidt(y: Any) -> Any:

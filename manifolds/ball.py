@@ -34,25 +34,15 @@ class PoincareBall(MobiusOperations):
     """
 
     name = "Poincare ball"
-    _placement: Tensor
+    _symbol, _curvature_formula = "c", "−c"
 
     def __init__(self, c: float | Tensor = 1.0, learnable: bool = False) -> None:
-        super().__init__()
-        self._c = _checked_curvature(c)
-        # `c` itself is a Python number, which no cast can round; this follows `module.to(...)` for it.
-        self.register_buffer("_placement", torch.empty(0, dtype=torch.float64), persistent=False)
-        self.log_scale = torch.nn.Parameter(torch.zeros(())) if learnable else None
+        super().__init__(c, learnable)
 
     @property
     def c(self) -> Tensor:
         """The magnitude of the curvature."""
-        c = self._placement.new_full((), self._c)
-        return c if self.log_scale is None else c * self.log_scale.to(c.dtype).exp()
-
-    @property
-    def learnable(self) -> bool:
-        """Whether the curvature is a parameter."""
-        return self.log_scale is not None
+        return self._constant()
 
     @property
     def k(self) -> Tensor:
@@ -65,10 +55,7 @@ class PoincareBall(MobiusOperations):
         return self.c.rsqrt()
 
     def _geometry(self, x: Tensor) -> BallGeometry:
-        c: Any = self._c
-        if self.log_scale is not None:
-            c = c * self.log_scale.to(x.device, wide_dtype(x)).exp()
-        return BallGeometry.of(c, x.dtype)
+        return BallGeometry.of(self._constant_for(x), x.dtype)
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
         """`x`, drawn back inside where it lies on or beyond the boundary."""
@@ -124,44 +111,9 @@ class PoincareBall(MobiusOperations):
             return True, None
         return False, f"√c·|x| must be below 1, but reaches {reach.max().sqrt().item():.7g}"
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        destination[prefix + "c"] = torch.tensor(self._c, dtype=torch.float64, device="cpu")
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(
-        self,
-        state_dict: dict[str, Any],
-        prefix: str,
-        local_metadata: dict[str, Any],
-        strict: bool,
-        missing_keys: list[str],
-        *rest: Any,
-    ) -> None:
-        if prefix + "isp_c" in state_dict:
-            # geoopt stores the inverse softplus of c.
-            state_dict[prefix + "c"] = torch.nn.functional.softplus(state_dict.pop(prefix + "isp_c").double())
-            if self.log_scale is not None:
-                state_dict[prefix + "log_scale"] = torch.zeros((), dtype=self.log_scale.dtype)
-        if prefix + "c" in state_dict:
-            self._c = _checked_curvature(state_dict.pop(prefix + "c"))
-        else:
-            missing_keys.append(prefix + "c")
-        super()._load_from_state_dict(state_dict, prefix, local_metadata, strict, missing_keys, *rest)
-        if self._placement.is_meta and local_metadata.get("assign_to_params_buffers"):
-            device = "cpu" if self.log_scale is None else self.log_scale.device
-            self._placement = torch.empty(0, dtype=self._placement.dtype, device=device)
-
-    def extra_repr(self) -> str:
-        if self.log_scale is None:
-            return f"c={self._c:g}"
-        return f"c={self._c if self.log_scale.is_meta else self.c.item():g}, learnable=True"
-
-
-def _checked_curvature(c: Any) -> float:
-    if isinstance(c, Tensor) and c.numel() == 1:
-        c = c.item()
-    if isinstance(c, str | bool | Tensor) or not hasattr(c, "__float__"):
-        raise TypeError(f"c must be one number, got {c!r}")
-    if not 0 < c < math.inf:
-        raise ValueError(f"c must be positive and finite, since the curvature is −c; got {c!r}")
-    return float(c)
+    def _read_foreign(self, state_dict: dict[str, Any], prefix: str) -> bool:
+        if prefix + "isp_c" not in state_dict:
+            return False
+        # geoopt stores the inverse softplus of c.
+        state_dict[prefix + "c"] = torch.nn.functional.softplus(state_dict.pop(prefix + "isp_c").double())
+        return True

@@ -9,6 +9,7 @@ import torch
 from . import _ops as ops
 from ._geometry import Geometry
 from ._geoopt import geoopt
+from ._points import Points
 
 __all__ = ["Manifold"]
 
@@ -99,7 +100,7 @@ class Manifold(geoopt.Manifold):
 
     def _attach(self, x: Tensor) -> Tensor:
         check_dtype(self, x.dtype)
-        return geoopt.ManifoldTensor(x, manifold=self)
+        return Points(x, manifold=self)
 
     def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
         if len(shape) < self.ndim or 0 in shape[len(shape) - self.ndim :]:

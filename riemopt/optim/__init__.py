@@ -1,5 +1,6 @@
 """Riemannian optimisers. Each equals its `torch.optim` namesake on flat space."""
 
+from ..solvers import RiemannianLineSearch
 from ._base import NonFiniteGradientError
 from .adam import RiemannianAdam
 from .rmsprop import RiemannianRMSprop
@@ -13,6 +14,7 @@ SparseRiemannianSGD = RiemannianSGD
 __all__ = [
     "NonFiniteGradientError",
     "RiemannianAdam",
+    "RiemannianLineSearch",
     "RiemannianRMSprop",
     "RiemannianRprop",
     "RiemannianSGD",

@@ -238,14 +238,16 @@ class RiemannianOptimizer(ManifoldOptimizer):
                 self.stabilize_group(group)
             else:
                 for stepper, rows in due:
-                    stepper.stabilize(stepper.state, rows, only_drift=True)
+                    stepper.settle(stepper.state, rows, stepper.current_geometry())
 
     def _confine(self) -> None:
         """Bring back the points that a change of curvature has left outside."""
         for group in self.param_groups:
             for p in group["params"]:
-                if p in self._steppers and self._curvatures.shapes(self._steppers[p].manifold):
-                    self._steppers[p].stabilize(self.state.get(p, {}), ALL_ROWS, only_drift=True)
+                stepper = self._steppers.get(p)
+                if stepper is not None and self._curvatures.shapes(stepper.manifold):
+                    geometry = stepper.current_geometry().after_reshaping()
+                    stepper.settle(self.state.get(p, {}), ALL_ROWS, geometry)
 
     def stabilize_group(self, group: Group) -> None:
         """Put a group's points back on their manifolds, and their state back in the tangent spaces."""
@@ -255,7 +257,7 @@ class RiemannianOptimizer(ManifoldOptimizer):
                 stepper, state = self._stepper(group, p, plan), self.state.get(p, {})
                 if state:
                     stepper.prepare(state, plan.rule, drifted=False)
-                stepper.stabilize(state, ALL_ROWS, only_drift=False)
+                stepper.stabilize(state, ALL_ROWS)
 
     @property
     def _rule_name(self) -> str:

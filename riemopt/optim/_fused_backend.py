@@ -43,7 +43,9 @@ class _TangentSpace(Geometry):
 TANGENT_SPACE = _TangentSpace()
 
 
-def _operands(geometry: Geometry, layout: Layout, slots: dict[str, Slot | None], indexed: bool) -> dict[str, Operand]:
+def _operands(
+    geometry: Geometry, layout: Layout, slots: dict[str, Slot | None], indexed: bool
+) -> dict[str, Operand]:
     index = "index" if indexed else None
     unit = (layout.unit_size,) if layout.flat or geometry.ndim == 1 else layout.unit_shape
     operands = {"x": Operand(layout.dtype, unit, index)}

@@ -5,14 +5,16 @@ from typing import Any
 import torch
 
 from manifolds._groups import Group
-from manifolds._protocol import ProtocolGeometry
 
 from ._layout import as_real
 from ._rule import Rule, Slot
-from ._shards import is_sharded, spread_like
+from ._shards import spread_like
 from ._stepper import Stepper
 
 Tensor = torch.Tensor
+
+# Other state belongs to an option, and starts from zero if that has only now been switched on.
+_INDISPENSABLE = ("exp_avg", "exp_avg_sq", "square_avg", "prev", "step_size")
 
 
 def read_state(saved: dict[str, Any], stored: Group, rule: Rule, stepper: Stepper) -> dict[str, Any]:
@@ -21,9 +23,11 @@ def read_state(saved: dict[str, Any], stored: Group, rule: Rule, stepper: Steppe
     ours = "riemopt_format" in stored
     state = {key: value for key, value in saved.items() if value is not None}
     # Neither library's SGD counts steps for each parameter; a buffer means that the first is behind it.
-    state.setdefault("step", max(stored.get("step", 1), 1))
+    state.setdefault("step", max(stored.get("step", 1), 1) if state else 0)
     for key, slot in layout.slots(rule).items():
         if key not in state:
+            if key in _INDISPENSABLE:
+                raise ValueError(f"the saved state of {stepper.name} lacks {key!r}")
             continue
         shape, dtype = layout.slot_type(slot)
         value = state[key] if isinstance(state[key], Tensor) else torch.tensor(state[key])
@@ -37,10 +41,6 @@ def read_state(saved: dict[str, Any], stored: Group, rule: Rule, stepper: Steppe
                 f"the saved {key!r} has shape {tuple(value.shape)}, but {stepper.name} needs {shape}"
             )
         value = value.to(p.device, dtype, copy=True).contiguous()
-        if slot is Slot.TANGENT and not (ours or layout.flat or is_sharded(p)):
-            with torch.no_grad():
-                geometry = ProtocolGeometry(stepper.manifold, p.is_complex())
-                as_real(value).copy_(geometry.proju(as_real(p.detach()), as_real(value)))
         state[key] = spread_like(p, value)
     return state
 
@@ -48,8 +48,9 @@ def read_state(saved: dict[str, Any], stored: Group, rule: Rule, stepper: Steppe
 def _per_point(squares: Tensor, shape: tuple[int, ...]) -> Tensor:
     """One second moment for each point, from one for each coordinate.
 
-    geoopt repeats the point's own in every coordinate, while `torch.optim`'s add up to it.
+    `torch.optim`'s add up to it. geoopt repeats it in every coordinate, or in a product manifold
+    repeats each factor's share, so a run of columns that are equal but for rounding counts once.
     """
     rows = squares.reshape(torch.Size(shape).numel(), -1)
-    repeated = bool((rows == rows[:, :1]).all())
-    return (rows[:, 0] if repeated else rows.sum(1)).reshape(shape)
+    starts_run = ~torch.isclose(rows[:, 1:], rows[:, :-1], rtol=1e-3, atol=0).all(0)
+    return (rows[:, 0] + rows[:, 1:][:, starts_run].sum(1)).reshape(shape)

@@ -32,7 +32,7 @@ ALL_ROWS = Selection()
 def select(gradient: Tensor, rows: Tensor | None, lazy: bool, has_rows: bool) -> tuple[Selection, Tensor]:
     """The rows that `rows=`, a sparse gradient and `lazy` all allow, and the gradient of `index`."""
     selection = ALL_ROWS
-    if gradient.layout is not torch.strided:
+    if gradient.is_sparse:
         if has_rows:
             index, gradient = _sum_by_row(gradient)
             selection = Selection(index)
@@ -48,12 +48,8 @@ def select(gradient: Tensor, rows: Tensor | None, lazy: bool, has_rows: bool) ->
             selection, gradient = Selection(rows), gradient.index_select(0, rows)
     if not lazy or gradient.numel() == 0:
         return selection, gradient
-    nonzero = _nonzero_rows(gradient.reshape(len(gradient) if has_rows else 1, -1))
+    nonzero = gradient.reshape(len(gradient) if has_rows else 1, -1).any(1)
     return _narrow(selection, gradient, nonzero) if has_rows else (Selection(mask=nonzero), gradient)
-
-
-def _nonzero_rows(table: Tensor) -> Tensor:
-    return table.any(1)
 
 
 def _narrow(selection: Selection, gradient: Tensor, allowed: Tensor) -> tuple[Selection, Tensor]:
@@ -76,8 +72,6 @@ def narrow(selection: Selection, allowed: Tensor) -> Selection:
 
 def _sum_by_row(gradient: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct rows of a sparse gradient, and the dense gradient of each."""
-    if not gradient.is_sparse:
-        gradient = gradient.to_sparse_coo()
     if gradient.sparse_dim() > 1:
         gradient = gradient.coalesce()
         indices, values = gradient.indices(), gradient.values()

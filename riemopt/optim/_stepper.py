@@ -1,5 +1,6 @@
 """Stepping one parameter, on whichever back end suits it."""
 
+import functools
 import math
 from typing import Any
 
@@ -19,6 +20,16 @@ from ._selection import Selection, narrow, select
 Tensor = torch.Tensor
 
 
+def _check_decay(geometry: ProtocolGeometry, x: Tensor, name: str) -> None:
+    try:
+        geometry.outward(as_real(x.detach()))
+    except NotImplementedError:
+        raise ValueError(
+            f"weight_decay needs the logmap and origin of the {geometry.manifold}, which lacks them; "
+            f"put {name} in a group with weight_decay=0"
+        ) from None
+
+
 class Stepper:
     """Everything about a parameter's step that holds from one step to the next."""
 
@@ -36,6 +47,8 @@ class Stepper:
         self.has_constants = not isinstance(self.geometry, ProtocolGeometry) and any(
             isinstance(value, float | Tensor) for value in vars(self.geometry).values()
         )
+        if rule.weight_decay is not None and isinstance(self.geometry, ProtocolGeometry):
+            _check_decay(self.geometry, x, name)
         self.layout = Layout(p, manifold, self.geometry)
         self.local_layout = Layout(x, manifold, self.geometry) if self.sharded else self.layout
         self.slots = list(self.layout.slots(rule))
@@ -50,7 +63,12 @@ class Stepper:
             and _fused_backend.obstacle(x, _fused_backend.TANGENT_SPACE, self.layout) is None
             and getattr(manifold, "embedded", False)
             and manifold.compact
-            and not (self.fused or self.has_constants or rule.projects or isinstance(self.geometry, ProtocolGeometry))
+            and not (
+                self.fused
+                or self.has_constants
+                or rule.projects
+                or isinstance(self.geometry, ProtocolGeometry)
+            )
         )
         self.kernels: dict[bool, _fused_backend.StepKernel] = {}
         self.state: dict[str, Tensor] = {}
@@ -101,7 +119,7 @@ class Stepper:
         geometry, layout = self.current_geometry(), self.local_layout
         x, state = self._local(self.state, self.slots) if self.sharded else (self.p, self.state)
         if self.drifted and is_eager_cpu(x):
-            self.stabilize(self.state, selection, only_drift=False)
+            self.stabilize(self.state, selection)
         if not differentiable and self._can_fuse(x, selection):
             # A kernel judges each point alone, so it cannot hold back the rest of a row.
             if layout.units_per_row == 1 or gradient.sum().isfinite():
@@ -172,21 +190,23 @@ class Stepper:
             return Selection(mask=due)
         return narrow(Selection(moved.index) if moved.mask is not None else moved, due)
 
-    def stabilize(self, state: dict[str, Tensor], selection: Selection, only_drift: bool) -> None:
-        """Project the selected rows and their tangent state. Points with `only_drift` allow a cheaper way."""
+    def stabilize(self, state: dict[str, Tensor], selection: Selection) -> None:
+        """Project the selected rows and their tangent state, however far off they are."""
+        geometry = self.current_geometry()
+        # Only a wide geometry's projection is the manifold's own, wherever it is defined at all.
+        if not (geometry.wide and self.settle(state, selection, geometry)):
+            self.settle(state, selection, ProtocolGeometry(self.manifold, self.p.is_complex()))
+
+    def settle(self, state: dict[str, Tensor], selection: Selection, geometry: Geometry) -> bool:
+        """Project by `geometry`'s own formula, which expects rounding drift. Returns whether all went well."""
         x, tangents = self._local(state, [name for name in self.tangents if name in state])
         index, mask = selection
         if self.layout.flat or x.numel() == 0 or (index is not None and len(index) == 0):
-            return
+            return True
         if mask is not None and is_eager_cpu(mask) and not mask.any():
-            return
-        geometry, layout = self.current_geometry(), self.local_layout
-        # Only a wide geometry's projection is the manifold's own, wherever it is defined at all.
-        fusable = (only_drift or geometry.wide) and self._can_fuse(x, selection)
-        if fusable and not _fused_backend.run_settle(geometry, layout, x, tangents, index):
-            return
-        if not only_drift:
-            geometry = ProtocolGeometry(self.manifold, x.is_complex())
-        _torch_backend.run(
-            lambda x, state: settle(geometry, x, state), geometry, layout, x, tangents, selection
-        )
+            return True
+        layout = self.local_layout
+        if self._can_fuse(x, selection) and geometry.fusable(layout.unit_shape):
+            return not _fused_backend.run_settle(geometry, layout, x, tangents, index)
+        formula = functools.partial(settle, geometry)
+        return not _torch_backend.run(formula, geometry, layout, x, tangents, selection)[0]

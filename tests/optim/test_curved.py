@@ -7,7 +7,19 @@ import torch
 
 import riemopt
 
-from .support import F32, F64, assert_same, each_backend, each_rule, each_space, optimizer, snapshot, table, twin
+from .support import (
+    F32,
+    F64,
+    RULES,
+    assert_same,
+    each_backend,
+    each_rule,
+    each_space,
+    optimizer,
+    snapshot,
+    table,
+    twin,
+)
 
 
 def ball_point(*coordinates, **options):
@@ -28,8 +40,6 @@ def test_the_first_step_with_momentum_is_the_plain_one(space, fused):
 @each_backend
 def test_along_a_geodesic_the_ball_is_a_line(rule, fused):
     """With a loss that depends on the signed distance s along a diameter, each rule is torch's on s."""
-    from .support import RULES
-
     p, s = ball_point(0.9, 0, 0), torch.tensor(2 * math.atanh(0.9), dtype=F64, requires_grad=True)
     ours, reference = optimizer(rule, [p], fused=fused), getattr(torch.optim, rule)([s], **RULES[rule])
     for _ in range(60):
@@ -123,7 +133,9 @@ def test_a_row_with_a_bad_gradient_is_left_and_reported(rule, space, fused, faul
     assert opt.state[other]["step"].tolist() == [2] * 12
 
 
-@pytest.mark.parametrize(("manifold", "shape"), [(riemopt.Sphere(), (3, 2, 4)), (riemopt.Stiefel(), (3, 60, 9))], ids=str)
+@pytest.mark.parametrize(
+    ("manifold", "shape"), [(riemopt.Sphere(), (3, 2, 4)), (riemopt.Stiefel(), (3, 60, 9))], ids=str
+)
 def test_a_bad_gradient_holds_back_its_whole_row(manifold, shape):
     p = riemopt.ManifoldParameter(manifold.random(shape))
     start, p.grad = p.detach().clone(), torch.randn_like(p)
@@ -190,17 +202,20 @@ def test_a_tall_stiefel_point_needs_no_square_matrix(canonical, retraction):
 def test_every_row_stays_inside_a_shrinking_ball(holder, fused):
     ball = riemopt.PoincareBall(learnable=True)
     p = riemopt.ManifoldParameter(ball.random(10, 3, std=2), ball)
-    optimizers = [riemopt.RiemannianAdam([ball.log_scale, p] if holder == "same" else [p], lr=0.1, fused=fused)]
+    optimizers = [
+        riemopt.RiemannianAdam([ball.log_scale, p] if holder == "same" else [p], lr=0.1, fused=fused)
+    ]
     if holder != "same":
         optimizers.insert(holder.endswith("after"), torch.optim.Adam(ball.parameters(), lr=0.1))
     for _ in range(20):
         p.grad, ball.log_scale.grad = None, None
         points = torch.nn.functional.embedding(torch.tensor([0, 1]), p, sparse=True)
-        (1e-3 * ball.dist(*points) - ball.c).backward()
+        (points.sum() - ball.c).backward()
         for opt in optimizers:
             opt.step()
         assert ball.check_point_on_manifold(p)
     assert ball.c > 5
+    assert 1 - ball.c.sqrt() * p.norm(dim=1).max() > 1e-14, "too near the boundary to move again"
 
 
 def test_a_curvature_that_nobody_learns_is_reported():

@@ -2,16 +2,31 @@
 
 import copy
 import pickle
+import shutil
 
 import pytest
 import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import riemopt
 from manifolds import _modes
 
-from .support import F32, F64, SPACES, assert_same, each_backend, each_rule, each_space, optimizer, snapshot, step_rows, table, twin
+from .support import (
+    F32,
+    F64,
+    SPACES,
+    assert_same,
+    each_backend,
+    each_rule,
+    each_space,
+    optimizer,
+    snapshot,
+    step_rows,
+    table,
+    twin,
+)
 
 # PyTorch's compiler imports parts of PyTorch that warn about themselves.
 quiet_compiler = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
@@ -22,7 +37,10 @@ quiet_compiler = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignor
 @pytest.mark.parametrize("rule", ["SGD", "Adam"])
 def test_a_scheduler_drives_rate_and_momentum(rule, tensor_lr, fused):
     results = []
-    for make, options in ((getattr(riemopt, f"Riemannian{rule}"), {"fused": fused}), (getattr(torch.optim, rule), {})):
+    for make, options in (
+        (getattr(riemopt, f"Riemannian{rule}"), {"fused": fused}),
+        (getattr(torch.optim, rule), {}),
+    ):
         x = torch.ones(3, dtype=F64, requires_grad=True)
         opt = make([x], lr=torch.tensor(0.1, dtype=F64) if tensor_lr else 0.1, **options)
         schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.3, total_steps=12)
@@ -44,7 +62,7 @@ def test_hooks_run_once_around_a_step():
     opt.step()
     for handle in handles:
         handle.remove()
-    with torch.optim.optimizer.register_optimizer_step_post_hook(lambda *_: events.append("global")):
+    with register_optimizer_step_post_hook(lambda *_: events.append("global")):
         opt.step()
     assert events == ["own", "global"] and opt.state[p]["step"][:2].tolist() == [2, 1]
 
@@ -183,6 +201,7 @@ def test_a_compiled_step_on_rows(rows):
 
 
 @quiet_compiler
+@pytest.mark.skipif(not shutil.which("c++"), reason="Inductor needs a C++ compiler")
 def test_a_step_compiled_to_machine_code():
     compare_compiled("Adam", ["sphere"], "inductor")
 
@@ -214,7 +233,13 @@ class DeviceAudit(TorchDispatchMode):
 @each_rule
 @pytest.mark.parametrize(
     "manifold",
-    [riemopt.Euclidean(), riemopt.Sphere(), riemopt.PoincareBall(), riemopt.Stiefel(), riemopt.Stiefel(True, "cayley")],
+    [
+        riemopt.Euclidean(),
+        riemopt.Sphere(),
+        riemopt.PoincareBall(),
+        riemopt.Stiefel(),
+        riemopt.Stiefel(True, "cayley"),
+    ],
     ids=str,
 )
 def test_a_step_never_touches_the_host(rule, manifold):
@@ -269,5 +294,7 @@ class Distances(torch.utils.data.Dataset):
 def test_a_forked_worker_survives_threaded_kernels(two_threads):
     data = Distances(table("ball", 10_000))
     expected = [data[0], data[1]]
-    loader = torch.utils.data.DataLoader(data, None, num_workers=1, multiprocessing_context="fork", timeout=300)
+    loader = torch.utils.data.DataLoader(
+        data, None, num_workers=1, multiprocessing_context="fork", timeout=300
+    )
     assert_same(list(loader), expected)

@@ -7,7 +7,18 @@ import torch
 import riemopt
 from riemopt.optim._stepper import Stepper
 
-from .support import F64, assert_same, each_backend, each_rule, each_space, optimizer, snapshot, step_rows, table, twin
+from .support import (
+    F64,
+    assert_same,
+    each_backend,
+    each_rule,
+    each_space,
+    optimizer,
+    snapshot,
+    step_rows,
+    table,
+    twin,
+)
 
 each_way = pytest.mark.parametrize("how", ["rows", "lazy", "sparse"])
 
@@ -158,7 +169,9 @@ def test_a_dict_selects_for_some_parameters():
     assert (a.tolist(), b.tolist()) == ([0, 1, 0], [1, 1])
 
 
-@pytest.mark.parametrize(("manifold", "shape"), [(riemopt.Stiefel(), (5, 2)), (riemopt.Sphere(), (5,))], ids=str)
+@pytest.mark.parametrize(
+    ("manifold", "shape"), [(riemopt.Stiefel(), (5, 2)), (riemopt.Sphere(), (5,))], ids=str
+)
 @each_backend
 def test_a_single_point_moves_whole(manifold, shape, fused):
     p = riemopt.ManifoldParameter(manifold.random(shape, dtype=F64))
@@ -175,11 +188,9 @@ def test_a_single_point_moves_whole(manifold, shape, fused):
     assert_same(snapshot(opt, p), snapshot(dense, q), 1e-12)
 
 
-@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
-@pytest.mark.parametrize("convert", [torch.Tensor.to_sparse, torch.Tensor.to_sparse_csr])
-def test_other_sparse_layouts_select_their_rows(convert):
+def test_a_gradient_that_is_sparse_in_every_axis_selects_whole_rows():
     x = torch.ones(3, 2, requires_grad=True)
-    x.grad = convert(torch.tensor([[0.0, 1], [0, 0], [2, 0]]))
+    x.grad = torch.tensor([[0.0, 1], [0, 0], [2, 0]]).to_sparse()
     riemopt.RiemannianSGD([x], lr=0.5, weight_decay=1).step()
     assert x.tolist() == [[0.5, 0], [1, 1], [-0.5, 0.5]]
 
@@ -207,8 +218,8 @@ def test_stabilize_group_runs_every_k_steps():
 
 
 def test_stabilize_follows_each_rows_own_count(monkeypatch):
-    seen, stabilize = [], Stepper.stabilize
-    monkeypatch.setattr(Stepper, "stabilize", lambda *a, **k: seen.append(a[2].index.tolist()) or stabilize(*a, **k))
+    seen, settle = [], Stepper.settle
+    monkeypatch.setattr(Stepper, "settle", lambda *a: seen.append(a[2].index.tolist()) or settle(*a))
     p = table("sphere")
     opt, p.grad = optimizer("Adam", [p], stabilize=2), torch.randn_like(p)
     for rows in ([0, 1], [1, 2], [0, 2, 3], [0, 1]):

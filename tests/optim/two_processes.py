@@ -1,0 +1,89 @@
+"""Training runs that must end the same on one process and on two. Started by test_distributed."""
+
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+import riemopt
+
+from .support import F64, RULES, optimizer
+
+# An odd number of rows makes the shards unequal.
+ROWS = 11
+
+
+class Model(torch.nn.Module):
+    def __init__(self, sparse):
+        super().__init__()
+        self.ball = riemopt.PoincareBall()
+        self.table = torch.nn.Embedding.from_pretrained(
+            self.ball.random(ROWS, 3, dtype=F64).clone(), False, sparse=sparse
+        )
+        self.frames = torch.nn.Parameter(riemopt.Stiefel().random(ROWS, 3, 2, dtype=F64).clone())
+        self.head = torch.nn.Linear(2, 4, dtype=F64)
+
+    def forward(self, index):
+        features = self.ball.logmap0(self.table(index))[:, None] @ self.frames[index]
+        return (self.head(features) - 1).square().mean()
+
+
+def make_optimizer(model, rule):
+    groups = [
+        {"params": [model.table.weight], "manifold": model.ball},
+        {"params": [model.frames], "manifold": riemopt.Stiefel()},
+        {"params": model.head.parameters()},
+    ]
+    return optimizer(rule, groups, stabilize=2)
+
+
+def train(rule, mode):
+    from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict
+    from torch.distributed.fsdp import fully_shard
+
+    torch.manual_seed(0)
+    model = wrapped = Model(sparse=mode == "ddp-sparse")
+    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    if world > 1 and mode.startswith("fsdp"):
+        fully_shard(model, mesh=dist.init_device_mesh("cpu", (world,)))
+    elif world > 1:
+        wrapped = torch.nn.parallel.DistributedDataParallel(model)
+    opt = make_optimizer(model, rule)
+    for step, batch in enumerate(torch.randint(ROWS, (6, 4))):
+        if step == 3:
+            saved, opt = opt.state_dict(), make_optimizer(model, rule)
+            opt.load_state_dict(saved)
+        opt.zero_grad()
+        wrapped(batch.chunk(world)[rank]).backward()
+        opt.step(rows={model.table.weight: batch, model.frames: batch} if mode == "fsdp-rows" else None)
+    weights, state = get_state_dict(model, opt, options=StateDictOptions(full_state_dict=True))
+    return {"weights": weights, "state": state["state"]}
+
+
+def train_all():
+    return {
+        (rule, mode): train(rule, mode)
+        for rule in RULES
+        for mode in ("ddp", "ddp-sparse", "fsdp", "fsdp-rows")
+    }
+
+
+def refusal_of_a_cut_point():
+    from torch.distributed.tensor import Shard, distribute_tensor
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    frame = torch.nn.Parameter(distribute_tensor(torch.eye(4, 2), mesh, [Shard(0)]))
+    frame.grad = torch.ones_like(frame)
+    try:
+        optimizer("SGD", [{"params": [frame], "manifold": riemopt.Stiefel()}]).step()
+    except ValueError as error:
+        return str(error)
+    return "accepted"
+
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    dist.init_process_group("gloo", init_method=(folder / "store").as_uri(), rank=rank, world_size=2)
+    torch.save((train_all(), refusal_of_a_cut_point()), folder / f"{rank}.pt")
+    dist.destroy_process_group()

@@ -89,7 +89,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     plot = command("plot", "draw a model on the Poincare disk")
     plot.add_argument("-o", "--output", required=True, metavar="FILE", help="a .png, .svg or .pdf file")
-    plot.add_argument("--labels", type=_at_least(0), metavar="N", help="the most labels to show (45)")
+    plot.add_argument("--labels", type=_at_least(0), metavar="N", help="the most labels to show (36)")
     plot.add_argument(
         "--label", action="append", metavar="NAME", help="label only this node; may be repeated"
     )

@@ -1,5 +1,6 @@
 """Deciding where a table's edges begin, and which column is which."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -71,17 +72,17 @@ def named_columns(titles: Sequence[str]) -> Columns | None:
 def find_header(rows: list[Row]) -> Row | None:
     """The header among the first rows of a file, which have no blank ones among them.
 
-    `child` is also a noun, so a row whose words come back as names further down is an edge.
+    `child` is also a noun, so a row whose words come back as names further down is an edge, unless
+    it is the first and only one of them does.
     """
-    data = [row for row in rows if not row.comment]
-    wide = [row for row in data if len(row.filled) > 1]
+    wide = [row for row in rows if not row.comment and len(row.filled) > 1]
     for index, row in enumerate(wide[:_DEEPEST_HEADER]):
         below = [other for other in wide[index + 1 :] if other.cells != row.cells]
-        if {cell for other in below for cell in other.filled}.intersection(row.filled):
-            if not _NUMBER.fullmatch(row.filled[-1]) or len(row.filled) > 2:
-                break
-            continue
+        recurring = {cell for other in below for cell in other.filled}.intersection(row.filled)
         roles = {_role(cell) for cell in row.filled}
+        if recurring:
+            plain = index == 0 and {"child", "parent"} <= roles and min(map(len, row.filled)) > 1
+            return row if plain and len(recurring) == 1 else _commented_header(rows)
         if {"child", "parent"} <= roles or {"node", "parent"} <= roles:
             return row
         # A short word such as `u` or `to` is as likely to be a name, unless its partner is there.
@@ -89,7 +90,12 @@ def find_header(rows: list[Row]) -> Row | None:
             return row
         if index == 0 and len(below) > 1 and _titles_numbers(row, below):
             return row
-    remarks = [row for row in rows if row.comment and data and row.line < data[0].line]
+    return _commented_header(rows)
+
+
+def _commented_header(rows: list[Row]) -> Row | None:
+    """The last comment above the edges, if it is nothing but titles, as `numpy.savetxt` writes them."""
+    remarks = list(itertools.takewhile(lambda row: row.comment, rows))
     if remarks and {"child", "parent"} <= {_role(cell) for cell in remarks[-1].cells}:
         return remarks[-1] if all(map(_role, remarks[-1].filled)) else None
     return None

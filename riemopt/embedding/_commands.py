@@ -9,12 +9,14 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+from manifolds._atomic import check_writable
+
 from ._checks import counted
 from ._edges import Edges
 from ._estimator import PoincareEmbedding
-from ._files import check_writable
 from ._reader import read_edges, wordnet_mammals
 from ._scores import EmbeddingScores
+from ._settings import checked_settings
 
 Outcome = tuple[dict[str, Any], str]
 
@@ -78,7 +80,7 @@ def embed(arguments: Namespace) -> Outcome:
     resuming = arguments.resume and os.path.exists(output)
     model = PoincareEmbedding.load(output) if resuming else PoincareEmbedding(seed=0)
     model.set_params(**_given(arguments, *model.get_params()), progress=not arguments.quiet)
-    model._checked_settings()
+    checked_settings(model.get_params())
     edges = _read(arguments)
     _report(arguments, edges)
     if not (model.closure or model.undirected) and len(edges) < 1.5 * len(edges.names):

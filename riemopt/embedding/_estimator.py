@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import time
 import warnings
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
@@ -12,19 +11,20 @@ import torch
 from tqdm.auto import tqdm
 
 from manifolds import PoincareBall
+from manifolds._atomic import PathLike, check_writable
 
-from ._checks import counted, positive_number, unknown_name, whole_number
+from ._checks import counted, unknown_name, whole_number
 from ._edges import MAX_EDGES, Edges
 from ._export import export
-from ._files import PathLike, Snapshot, check_writable, load_snapshot, save_snapshot
+from ._model_file import Checkpoints, Snapshot, load_snapshot, save_snapshot
 from ._scores import EmbeddingScores, rank_edges, thread_count
+from ._settings import Settings, checked_settings, full_graph, resumed_settings, sharpness_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
     from ._training import Training
 
-_SECONDS_BETWEEN_CHECKPOINTS = 2.0
 _EPOCHS_TO_ADD = 200
 
 
@@ -41,7 +41,7 @@ class PoincareEmbedding:
         epochs: Passes over the edges. By default from 1,000 on a small graph to 100 on a large one.
         negatives: Non-ancestors drawn for each step.
         lr: The learning rate at its peak, halfway through.
-        sharpness: The loss compares `exp(-sharpness * distance)`. By default `min(4, 0.8 * dim)`.
+        sharpness: The loss compares `exp(-sharpness * distance)`. By default `dim - 1`, from 1.6 to 4.
         max_edges: The largest closure to build.
         seed: By default one is drawn from PyTorch's generator. A run repeats exactly on one thread.
         threads: By default `torch.get_num_threads()`. A graph gets at most one for every 2,000 nodes.
@@ -119,7 +119,7 @@ class PoincareEmbedding:
         """
         from ._training import Training, default_epochs
 
-        settings, threads = self._checked_settings(), thread_count(self.threads)
+        settings, threads = checked_settings(self.get_params()), thread_count(self.threads)
         if checkpoint is not None:
             check_writable(checkpoint)
         elif resume:
@@ -127,10 +127,10 @@ class PoincareEmbedding:
         edges = Edges(edges)
         saved = load_snapshot(checkpoint) if resume and checkpoint and os.path.exists(checkpoint) else None
         if saved:
-            settings = _resumed_settings(settings, edges, saved)
+            settings = resumed_settings(settings, edges, saved)
         if settings["seed"] is None:
             settings["seed"] = int(torch.randint(2**31, ()))
-        matrix = _graph(edges, settings).matrix
+        matrix = full_graph(edges, settings).matrix
         epochs = settings["epochs"] or default_epochs(matrix)
         training = Training(matrix, settings["dim"], settings["seed"], threads)
         del matrix
@@ -138,18 +138,15 @@ class PoincareEmbedding:
         if saved:
             training.restore(saved.vectors, saved.state)
         vectors = saved.vectors if saved and len(losses) == epochs else None
-        due = 0.0
+        checkpoints = Checkpoints(checkpoint) if checkpoint else None
         for loss in self._run(training, settings, len(losses), epochs):
             losses.append(loss)
-            due = due or time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
-            if checkpoint is not None and (began := time.monotonic()) >= due:
-                state = training.state()
-                save_snapshot(Snapshot(settings, edges, training.vectors, losses, epochs, state), checkpoint)
-                # A large model is saved less often, so that saving takes a twentieth of the time at most.
-                due = began + max(_SECONDS_BETWEEN_CHECKPOINTS, 20 * (time.monotonic() - began))
-        self._adopt(
-            Snapshot(settings, edges, training.vectors if vectors is None else vectors, losses, epochs, {})
-        )
+            if checkpoints and checkpoints.due():
+                checkpoints.save(
+                    Snapshot(settings, edges, training.vectors, losses, epochs, training.state())
+                )
+        vectors = training.vectors if vectors is None else vectors
+        self._adopt(Snapshot(settings, edges, vectors, losses, epochs, {}))
         if checkpoint is not None:
             self.save(checkpoint)
         return self
@@ -166,7 +163,7 @@ class PoincareEmbedding:
         index = {name: i for i, name in enumerate(names)}
         edges = Edges._of(names, self.edges_._among(index).maximum(edges._among(index)))
         settings = self._settings | {"max_edges": self.max_edges}
-        matrix = _graph(edges, settings).matrix
+        matrix = full_graph(edges, settings).matrix
         training = Training(matrix, settings["dim"], settings["seed"], thread_count(self.threads))
         training.fix(self.vectors_)
         for _ in self._run(training, settings, 0, _EPOCHS_TO_ADD):
@@ -222,8 +219,8 @@ class PoincareEmbedding:
         given = self.edges_ if edges is None else Edges._of(self.names_, Edges(edges)._among(self._index))
         closure = self._settings["closure"] and not held_out if closure is None else closure
         settings = self._settings | {"max_edges": self.max_edges}
-        matrix = _graph(given, settings | {"closure": closure}).matrix
-        known = _graph(self.edges_, settings).matrix if held_out else None
+        matrix = full_graph(given, settings | {"closure": closure}).matrix
+        known = full_graph(self.edges_, settings).matrix if held_out else None
         if known is not None and (seen := matrix.astype(bool).multiply(known.astype(bool)).nnz):
             message = f"the model was trained on {seen:,} of the {counted(matrix.nnz, 'held-out edge')}"
             warnings.warn(message, stacklevel=2)
@@ -256,7 +253,7 @@ class PoincareEmbedding:
         """Read a model file, or a checkpoint."""
         snapshot = load_snapshot(path)
         model = cls().set_params(**snapshot.settings)
-        snapshot.settings = model._checked_settings()
+        snapshot.settings = checked_settings(model.get_params())
         model._adopt(snapshot)
         return model
 
@@ -275,29 +272,8 @@ class PoincareEmbedding:
             raise unknown_name(str(name), self.names_)
         return self._index[str(name)]
 
-    def _checked_settings(self) -> dict[str, Any]:
-        """The arguments that decide the result, as plain values."""
-        settings: dict[str, Any] = {}
-        for name, least in {"dim": 2, "epochs": 1, "negatives": 1, "max_edges": 1, "seed": 0}.items():
-            value = getattr(self, name)
-            optional = value is None and name in ("epochs", "seed")
-            settings[name] = None if optional else whole_number(name, value, least)
-        for name in ("closure", "undirected"):
-            if getattr(self, name) not in (True, False):
-                raise TypeError(f"{name} must be True or False, got {getattr(self, name)!r}")
-            settings[name] = bool(getattr(self, name))
-        settings["lr"] = positive_number("lr", self.lr, most=1000)
-        # Beyond this, exp(−sharpness · distance) underflows across the ball.
-        settings["sharpness"] = (
-            None if self.sharpness is None else positive_number("sharpness", self.sharpness, 20)
-        )
-        return settings
-
-    def _run(
-        self, training: "Training", settings: dict[str, Any], first: int, epochs: int
-    ) -> Iterable[float]:
-        # A plane has too little room to honour the small margins that a sharp loss is content with.
-        sharpness = settings["sharpness"] or min(4.0, 0.8 * settings["dim"])
+    def _run(self, training: "Training", settings: Settings, first: int, epochs: int) -> Iterable[float]:
+        sharpness = sharpness_of(settings)
         with tqdm(
             desc="training", total=epochs, initial=first, unit="epoch", disable=not self.progress
         ) as bar:
@@ -305,23 +281,3 @@ class PoincareEmbedding:
                 bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
                 bar.update()
                 yield loss
-
-
-def _graph(edges: Edges, settings: dict[str, Any]) -> Edges:
-    """The edges to train on, or to score."""
-    edges = edges.closure(settings["max_edges"]) if settings["closure"] else edges
-    return edges.undirected() if settings["undirected"] else edges
-
-
-def _resumed_settings(settings: dict[str, Any], edges: Edges, saved: Snapshot) -> dict[str, Any]:
-    if edges.names != saved.edges.names or (edges.matrix != saved.edges.matrix).nnz:
-        raise ValueError("cannot resume: the checkpoint was trained on other edges")
-    settings = settings | {
-        name: saved.settings[name] for name in ("epochs", "seed") if settings[name] is None
-    }
-    for name, value in settings.items():
-        if name not in ("epochs", "max_edges") and value != saved.settings[name]:
-            raise ValueError(f"cannot resume with {name}={value}: the checkpoint has {saved.settings[name]}")
-    if (settings["epochs"] or saved.epochs) < len(saved.losses):
-        raise ValueError(f"cannot resume to {settings['epochs']} epochs: {len(saved.losses)} are done")
-    return settings | {"epochs": settings["epochs"] or saved.epochs}

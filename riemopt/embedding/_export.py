@@ -10,8 +10,9 @@ from typing import IO
 
 import numpy as np
 
+from manifolds._atomic import PathLike, replacing
+
 from ._checks import counted
-from ._files import PathLike, replacing
 
 # A spreadsheet would run these as formulas. Apostrophes are matched so that the escape can be undone.
 _FORMULA = re.compile(r"'*(\s*[-=+@]|[\t\r])")

@@ -31,17 +31,18 @@ def halved(points: np.ndarray) -> np.ndarray:
     return points / (1 + np.sqrt(1 - np.square(points).sum(1, keepdims=True)))
 
 
-def _doubling(other2: Value, gap2: Value, child2: Value) -> tuple[Value, Value, Value]:
-    """s_u, s_v and |x_v − x_u|². The margin of an x is (s − 1)²."""
+def _doubling(norm2: Value) -> Value:
+    """The s of a halfway point. The margin of its x is (s − 1)²."""
     # Another thread may be halfway through a row, which can leave it just beyond the limit.
-    s_u, s_v = (2 / (1 + ops.at_most(norm2, LIMIT**2)) for norm2 in (child2, other2))
-    return s_u, s_v, ops.at_least(s_u * s_v * gap2 - (s_u - s_v) ** 2, 0.0)
+    return 2 / (1 + ops.at_most(norm2, LIMIT**2))
 
 
-def nearness(other2: Value, gap2: Value, child2: Value, sharpness: Value) -> tuple[Value]:
-    """exp(−sharpness · dist(x_u, x_v))."""
-    s_u, s_v, wide2 = _doubling(other2, gap2, child2)
-    return (1 / (1 + ops.expm1(sharpness * distance(ops.sqrt(wide2), (s_u - 1) ** 2, (s_v - 1) ** 2, 1.0))),)
+def compare(other2: Value, gap2: Value, child2: Value, sharpness: Value) -> tuple[Value, Value, Value]:
+    """s_v, |x_v − x_u|², and the nearness exp(−sharpness · dist(x_u, x_v))."""
+    s_u, s_v = _doubling(child2), _doubling(other2)
+    wide2 = ops.at_least(s_u * s_v * gap2 - (s_u - s_v) ** 2, 0.0)
+    apart = distance(ops.sqrt(wide2), (s_u - 1) ** 2, (s_v - 1) ** 2, 1.0)
+    return s_v, wide2, 1 / (1 + ops.expm1(sharpness * apart))
 
 
 def descend(norm2: Value, along: Value, square: Value, rate: Value) -> tuple[Value, Value]:
@@ -50,25 +51,28 @@ def descend(norm2: Value, along: Value, square: Value, rate: Value) -> tuple[Val
     length = 0.5 * rate * a * ops.sqrt(square)
     clip = ops.shrink(length, LONGEST_STEP)
     half_length2 = (0.5 * clip * length) ** 2
-    tanhc, sech2 = ops.tanhc_sech2(half_length2)
+    tanhc = ops.short_tanhc(half_length2)
+    tanh2 = tanhc * tanhc * half_length2
     # The ball's expmap, with its w written as a multiple of g.
     w = -0.25 * tanhc * clip * rate * a
-    scale = a / (a * sech2 + norm2 + w * (2 * along + w * square))
-    p, q = 1 + scale * tanhc * tanhc * half_length2, scale * w
+    scale = a / (a * (1 - tanh2) + norm2 + w * (2 * along + w * square))
+    p, q = 1 + scale * tanh2, scale * w
     inside = ops.shrink(ops.sqrt(abs(p * p * norm2 + q * (2 * p * along + q * square))), LIMIT)
     return inside * p, inside * q
 
 
-def pair_step(other2: Value, gap2: Value, pull: Value, rate: Value, child2: Value) -> tuple[Value, ...]:
+def pair_step(
+    other2: Value, gap2: Value, pull: Value, rate: Value, s_v: Value, wide2: Value, child2: Value
+) -> tuple[Value, ...]:
     """What a loss of `pull` times their distance does to a pair.
 
     Returns p, q, r and t: y_v steps to p·y_v + q·e, and the gradient of y_u is r·e + t·y_u.
     """
-    s_u, s_v, wide2 = _doubling(other2, gap2, child2)
+    s_u = _doubling(child2)
     slope = pull * distance_slope(wide2, (s_u - 1) ** 2, (s_v - 1) ** 2, 1.0)
     # The gradient of y_v is across·e + radial_v·y_v.
     across = slope * s_u * s_v
-    radial_u = slope * s_u * s_u * (wide2 / (s_u - 1) - 0.5 * s_v * gap2 + s_u - s_v)
+    radial_u = slope * s_u * s_u * (wide2 * (1 / (s_u - 1)) - 0.5 * s_v * gap2 + s_u - s_v)
     radial_v = slope * s_v * s_v * (wide2 / (s_v - 1) - 0.5 * s_u * gap2 + s_v - s_u)
     outward = 0.5 * (other2 - child2 + gap2)
     along = radial_v * other2 + across * outward

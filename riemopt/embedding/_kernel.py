@@ -2,7 +2,8 @@
 
 A step has a child and its *members*: some of its ancestors, and then the negatives that those share.
 It reads each member's row once, does the geometry of `_halfway` on scalars with one member in each
-SIMD lane, and writes each row once.
+SIMD lane, and writes each row once. A row holds a halfway point, zeros, and last of all the node's
+share of the learning rate, so that one cache line serves a member.
 """
 
 import math
@@ -14,21 +15,20 @@ from manifolds._fused.scalar import jit
 
 from . import _halfway
 from ._negatives import draw_negatives, remember_rivals
-from ._simd import blend_row, columnwise, measure_row, prefetch_row
+from ._simd import blend_row, columnwise, evaluate, measure_row, prefetch_row
 
 # Rows of the scratch array, which has a column for each member.
-WORK_ROWS = 9
-_OTHER2, _GAP2, _PULL, _RATE, _P, _Q, _R, _T, _NEARNESS = range(WORK_ROWS)
+WORK_ROWS = 11
+_OTHER2, _GAP2, _PULL, _RATE, _S, _WIDE2, _NEARNESS, _P, _Q, _R, _T = range(WORK_ROWS)
 
-_nearness = columnwise(_halfway.nearness, range(_OTHER2, _PULL), range(_NEARNESS, WORK_ROWS))
-_pair_step = columnwise(_halfway.pair_step, range(_OTHER2, _P), range(_P, _NEARNESS))
-_descend = columnwise(_halfway.descend, range(3), range(_P, _R))
+_compare = columnwise(_halfway.compare, (_OTHER2, _GAP2), (_S, _WIDE2, _NEARNESS))
+_pair_step = columnwise(_halfway.pair_step, (_OTHER2, _GAP2, _PULL, _RATE, _S, _WIDE2), (_P, _Q, _R, _T))
+_descend = evaluate(_halfway.descend)
 
 
 @jit(_nrt=False)
 def step(
     table: np.ndarray,
-    rates: np.ndarray,
     node: int,
     members: np.ndarray,
     weights: np.ndarray,
@@ -40,17 +40,17 @@ def step(
 
     Returns the loss Σᵢ wᵢ·log(1 + Σₙ exp(β·(dᵢ − dₙ))) / β over ancestors i and negatives n.
     """
-    width, count, positives = table.shape[1], len(members), len(weights)
+    width, count, positives = vectors.shape[1], len(members), len(weights)
     child2 = 0.0
     for k in range(width):
         vectors[0, k], vectors[1, k] = table[node, k], 0.0
         child2 += vectors[0, k] * vectors[0, k]
     for j in range(count):
         prefetch_row(table, members[j])
-        work[_RATE, j] = rule.lr * rates[members[j]]
     for j in range(count):
         work[_OTHER2, j], work[_GAP2, j] = measure_row(table, members[j], vectors)
-    _nearness(work, count, (child2, rule.sharpness))
+        work[_RATE, j] = rule.lr * table[members[j], -1]
+    _compare(work, count, (child2, rule.sharpness))
 
     # The pull on a member is the derivative of the loss with respect to its distance.
     crowd = loss = push = 0.0
@@ -67,17 +67,15 @@ def step(
     _pair_step(work, count, (child2,))
     radial = along = square = 0.0
     for j in range(count):
-        if abs(work[_PULL, j]) > rule.negligible:
-            blend_row(table, members[j], vectors, (work[_P, j], work[_Q, j], work[_R, j]))
-            radial += work[_T, j]
+        blend_row(table, members[j], vectors, (work[_P, j], work[_Q, j], work[_R, j]))
+        radial += work[_T, j]
     for k in range(width):
         vectors[1, k] += radial * vectors[0, k]
         along += vectors[0, k] * vectors[1, k]
         square += vectors[1, k] * vectors[1, k]
-    work[0, 0], work[1, 0], work[2, 0] = child2, along, square
-    _descend(work, 1, (rule.lr * rates[node],))
+    p, q = _descend((child2, along, square, rule.lr * table[node, -1]))
     for k in range(width):
-        table[node, k] = work[_P, 0] * vectors[0, k] + work[_Q, 0] * vectors[1, k]
+        table[node, k] = p * vectors[0, k] + q * vectors[1, k]
     return loss / rule.sharpness
 
 
@@ -85,7 +83,6 @@ def step(
 def visit(
     order: np.ndarray,
     table: np.ndarray,
-    rates: np.ndarray,
     rivals: np.ndarray,
     links: Any,
     mix: Any,
@@ -106,7 +103,7 @@ def visit(
                 members[j] = links.above[start + j]
             count = positives + draw_negatives(node, links, rivals, mix, state, barred, members[positives:])
             weights = links.weights[start : start + positives]
-            loss += step(table, rates, node, members[:count], weights, rule, work, vectors)
+            loss += step(table, node, members[:count], weights, rule, work, vectors)
             if mix.remembered:
                 remember_rivals(rivals[node], members[positives:count], work[_NEARNESS, positives:count])
             for j in range(positives, count):

@@ -1,4 +1,4 @@
-"""Where the nodes of an embedding go in a picture of the disk, and which edges are drawn."""
+"""Laying a graph out on the disk: for a picture, and as the start of a two-dimensional embedding."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -7,6 +7,7 @@ import numpy as np
 
 # Unless told otherwise, the picture puts nine nodes in ten within this distance of the centre.
 _COMFORTABLE_DISTANCE = 3.4
+_FARTHEST_START = 14.0
 
 
 @dataclass
@@ -32,6 +33,20 @@ class Outline:
                 sums[self.parents[node]] += sums[node]
         return sums
 
+    def wedges(self) -> np.ndarray:
+        """Complex points that give each subtree a wedge of its own, as wide as its share of the nodes.
+
+        A node lies where the points that are nearer to it than to the centre about fill its wedge.
+        """
+        starts, filled = np.zeros(len(self.sizes)), np.zeros(len(self.sizes) + 1)
+        for node in self.order:
+            starts[node] = filled[self.parents[node]]
+            filled[self.parents[node]] += self.sizes[node]
+            filled[node] = starts[node] + 0.5
+        shares = self.sizes / len(self.sizes)
+        distances = np.minimum(-2 * np.log(shares), _FARTHEST_START)
+        return np.tanh(distances / 2) * np.exp(2j * np.pi * (starts / len(starts) + shares / 2))
+
     def branches(self, count: int) -> np.ndarray:
         """For each node, which of the `count` main branches holds it; −1 for none."""
         trunk = self.sizes > 0.35 * len(self.sizes)
@@ -45,18 +60,18 @@ class Outline:
         return branch
 
 
-def outline(matrix: Any, points: np.ndarray) -> Outline:
-    """A breadth-first forest from the roots. Where edges run in circles, the innermost node is the root."""
+def outline(matrix: Any, centrality: np.ndarray) -> Outline:
+    """A breadth-first forest from the roots. Of a cycle, the most central node is the root."""
     from scipy import sparse
     from scipy.sparse import csgraph
 
-    size, graph = len(points), matrix.astype(bool)
+    size, graph = len(centrality), matrix.astype(bool)
     component = csgraph.connected_components(graph, connection="strong")[1]
     rising = graph.tocoo(copy=True)
     rising.data = component[rising.row] != component[rising.col]
     rising.eliminate_zeros()
     direct = graph > rising.tocsr() @ rising.tocsr()
-    inward = np.argsort(np.square(points).sum(1), kind="stable")
+    inward = np.argsort(-centrality, kind="stable")
     roots = inward[np.unique(component[inward], return_index=True)[1]]
     roots = roots[~np.isin(component[roots], component[rising.row])]
     # One more node, above all the roots, lets a single search find every tree.

@@ -1,6 +1,6 @@
 """A look-up table of points on a manifold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
@@ -10,6 +10,7 @@ from manifolds._compat import native
 from manifolds._geoopt import geoopt
 from manifolds.parameter import check_manifold_type
 
+from ..nn import ManifoldModule
 from ._checks import whole_number
 
 Tensor = torch.Tensor
@@ -17,7 +18,7 @@ Tensor = torch.Tensor
 _START_SPREAD = 1e-3
 
 
-class ManifoldEmbedding(torch.nn.Module):
+class ManifoldEmbedding(ManifoldModule):
     """`torch.nn.Embedding` for rows that are points on a manifold.
 
     Gradients are sparse by default, so a Riemannian optimiser steps only the rows that were looked up.
@@ -72,7 +73,7 @@ class ManifoldEmbedding(torch.nn.Module):
         data = torch.empty(rows, *shape, device=device, dtype=dtype) if _weight is None else _weight
         self.weight = ManifoldParameter(data, self.manifold)
         if _weight is None:
-            self.reset_parameters()
+            self._scatter()
 
     @classmethod
     def from_pretrained(
@@ -91,7 +92,13 @@ class ManifoldEmbedding(torch.nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
-        """Draw new starting points."""
+        """Draw new starting points, and put a learned curvature back to its first value."""
+        if isinstance(self.manifold, PoincareBall) and self.manifold.log_scale is not None:
+            self.manifold.log_scale.zero_()
+        self._scatter()
+
+    @torch.no_grad()
+    def _scatter(self) -> None:
         weight, manifold = self.weight, native(self.manifold)
         if weight.is_meta:
             return
@@ -107,22 +114,6 @@ class ManifoldEmbedding(torch.nn.Module):
         if self.sparse and self.weight.dim() != 2:
             return _SparseLookup.apply(self.weight, input, self.padding_idx)
         return _look_up(self.weight, input, self.padding_idx, self.sparse)
-
-    def _keep_manifold(self) -> None:
-        """PyTorch puts in a plain Parameter wherever it cannot change the old one in place."""
-        weight = self._parameters.get("weight")
-        if weight is not None and getattr(weight, "manifold", None) is not self.manifold:
-            self.weight = ManifoldParameter(weight.data, self.manifold, weight.requires_grad)
-            self.weight.grad = weight.grad
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)
-        self._keep_manifold()
-        return self
-
-    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        super()._load_from_state_dict(*args, **kwargs)
-        self._keep_manifold()
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"

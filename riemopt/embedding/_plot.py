@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from manifolds._atomic import PathLike, check_writable, replacing
+
 from ._checks import positive_number, unknown_name, whole_number
 from ._edges import Edges
-from ._files import PathLike, check_writable, replacing
 from ._layout import geodesics, outline, positions
 from ._scores import ball_points
 
@@ -33,7 +34,7 @@ def plot_disk(
     edges: Any,
     path: PathLike | None = None,
     *,
-    labels: int | Iterable[str] = 45,
+    labels: int | Iterable[str] = 36,
     rename: Callable[[str], str] = str,
     title: str | None = None,
     scale: float | None = None,
@@ -68,7 +69,7 @@ def plot_disk(
         check_writable(path)
     edges = Edges(edges)
     points = ball_points(vectors, len(edges.names))
-    forest = outline(edges.matrix, points)
+    forest = outline(edges.matrix, centrality=-np.square(points).sum(1))
     wanted = None if isinstance(labels, int) else _places(edges.names, labels)
     # A parent's subtree is larger than its child's, so whatever is shown hangs together.
     shown = np.argsort(-forest.sizes, kind="stable")[: whole_number("max_nodes", max_nodes, 1)]
@@ -84,11 +85,12 @@ def plot_disk(
         FigureCanvasAgg(figure)
         axes = figure.add_axes((0, 0, 1, 1), xlim=(-1.12, 1.12), ylim=(-1.16, 1.164), aspect="equal")
         axes.set_axis_off()
+        axes.apply_aspect()
         _draw_graph(axes, places, forest.direct[shown][:, shown], colours, prominence)
         chosen = range(len(shown)) if wanted is None else np.flatnonzero(np.isin(shown, wanted))
         candidates = ((rename(edges.names[shown[i]]), places[i], prominence[i]) for i in chosen)
         limit = whole_number("labels", labels, 0) if wanted is None else len(wanted)
-        _draw_labels(axes, itertools.islice(candidates, 8 * limit), limit, insist=wanted is not None)
+        _draw_labels(axes, list(itertools.islice(candidates, 8 * limit)), limit, insist=wanted is not None)
         if title:
             axes.text(
                 0, 1.115, _printable(title), ha="center", va="center", size=14, color=_INK, parse_math=False
@@ -149,11 +151,10 @@ def _draw_graph(
     axes.scatter(places.real[::-1], places.imag[::-1], areas[::-1], colours[::-1], linewidths=0, zorder=2)
 
 
-def _draw_labels(
-    axes: Any, candidates: Iterable[tuple[str, complex, float]], limit: int, insist: bool
-) -> None:
+def _draw_labels(axes: Any, candidates: list[tuple[str, complex, float]], limit: int, insist: bool) -> None:
     """Put each label on the first free side of its node. One with no room is dropped, unless we `insist`."""
     taken: list[Any] = []
+    landmarks = [axes.transData.transform((z.real, z.imag)) for _, z, _ in candidates[: (limit + 1) // 2]]
     plate = {"boxstyle": "round,pad=0.12", "facecolor": "white", "edgecolor": "none", "alpha": 0.75}
     for name, place, prominence in candidates:
         if len(taken) == limit:
@@ -162,13 +163,13 @@ def _draw_labels(
         style = {"size": 8 + 3.5 * prominence, "color": _INK, "bbox": plate, "parse_math": False, "zorder": 3}
         label = axes.annotate(name, (place.real, place.imag), (0, 0), textcoords="offset points", **style)
         up, out = np.copysign(1, place.imag), np.copysign(1, place.real)
-        for across, along in ((0, up), (out, 0), (0, -up), (-out, 0)):
+        for across, along in ((0, up), (out, 0), (0, -up), (-out, 0), (out, up), (-out, up), (out, -up)):
             label.set_position((5 * across, 4 * along))
             label.set_horizontalalignment(("center", "left", "right")[int(across)])
             label.set_verticalalignment(("center", "bottom", "top")[int(along)])
             box = label.get_window_extent().padded(5)
             inside = axes.figure.bbox.contains(*box.min) and axes.figure.bbox.contains(*box.max)
-            if inside and not box.count_overlaps(taken):
+            if inside and not box.count_overlaps(taken) and not box.padded(-1).count_contains(landmarks):
                 taken.append(box)
                 break
         else:

@@ -10,6 +10,8 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
+
 from ._checks import counted, whole_number
 from ._columns import Columns, chosen_columns, find_header, named_columns, positional_columns
 from ._edges import EdgeCollector, Edges
@@ -227,6 +229,9 @@ def _doubts(edges: Edges, headerless: bool) -> list[str]:
     notes = []
     if headerless and len(edges) > 2 and edges.matrix[:2].nnz == 1 and edges.matrix[:, :2].nnz == 1:
         notes.append(f"the first edge, {tuple(edges.names[:2])}, touches no other; is it a --header?")
+    children, parents = np.count_nonzero(np.diff(edges.matrix.indptr)), len(np.unique(edges.matrix.indices))
+    if parents > 1.5 * children + 1:
+        notes.append("there are more parents than children; if the parent comes first, give --columns 2,1")
     seen: dict[str, str] = {}
     for name in edges.names:
         twin = seen.setdefault(unicodedata.normalize("NFKC", name).casefold(), name)

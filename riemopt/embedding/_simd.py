@@ -14,9 +14,12 @@ from numba.extending import intrinsic
 from manifolds._fused.simd import F64, I64, Builder, literal
 from manifolds._fused.trace import Extent, Graph, Symbol
 
-# Scratch arrays have a multiple of LANES columns, and the table a multiple of ROW_LANES.
+# Scratch arrays have a multiple of LANES columns, and `vectors` a multiple of ROW_LANES.
 LANES = 16
 ROW_LANES = 4
+
+Formula = Callable[..., tuple[Any, ...]]
+_PAIR = types.UniTuple(types.float64, 2)
 
 
 def _emitter(result: Any, arguments: tuple[Any, ...], emit: Callable[..., Any]) -> tuple[Any, Any]:
@@ -43,27 +46,45 @@ def _read(b: Builder, row: Any, offset: Any) -> Any:
     return b.convert(b.read(b.at(row, offset), ROW_LANES), F64)
 
 
-def columnwise(formula: Callable[..., tuple[Any, ...]], reads: range, writes: range) -> Any:
+def _apply(b: Builder, formula: Formula, arguments: list[Any]) -> list[Any]:
+    """Trace `formula`, and emit it for these vectors."""
+    graph = Graph()
+    inputs = [Symbol(graph, "input", (), Extent.POINT) for _ in arguments]
+    values = {node.number: argument for node, argument in zip(inputs, arguments, strict=True)}
+    outputs = formula(*inputs)
+    for node in graph.needed_for(outputs):
+        if node.operation == "literal":
+            values[node.number] = literal(F64, arguments[0].type.count, node.detail)
+        elif node.operation != "input":
+            values[node.number] = b.compute(node.operation, [values[n.number] for n in node.inputs], F64)
+    return [values[node.number] for node in outputs]
+
+
+def _splats(b: Builder, numbers: Any, lanes: int) -> list[Any]:
+    return [b.splat(number, lanes) for number in cgutils.unpack_tuple(b, numbers)]
+
+
+def evaluate(formula: Formula) -> Any:
+    """Make `f(numbers)`, which gives the two results of `formula(*numbers)`."""
+
+    def emit(b: Builder, numbers: Any) -> list[Any]:
+        return [b.extract_element(result, I64(0)) for result in _apply(b, formula, _splats(b, numbers, 1))]
+
+    return intrinsic(lambda _, numbers: _emitter(_PAIR, (numbers,), emit))
+
+
+def columnwise(formula: Formula, reads: tuple[int, ...], writes: tuple[int, ...]) -> Any:
     """Make `f(work, count, constants)`, which runs `formula` on the first `count` columns of `work`.
 
     The formula takes the rows `reads` and then the tuple of `constants`, and gives the rows `writes`.
     """
 
     def emit(b: Builder, work: Any, count: Any, constants: Any) -> None:
-        graph, shared = Graph(), [b.splat(value, LANES) for value in cgutils.unpack_tuple(b, constants)]
-        inputs = [Symbol(graph, "input", (), Extent.POINT) for _ in range(len(reads) + len(shared))]
-        outputs = formula(*inputs)
+        shared, rows = _splats(b, constants, LANES), {row: _row(b, work, I64(row)) for row in reads + writes}
         with b.loop(I64(0), count, LANES) as column:
-            loaded = [b.read(b.at(_row(b, work, I64(row)), column), LANES) for row in reads]
-            values = dict(enumerate(loaded + shared))
-            for node in graph.needed_for(outputs):
-                if node.operation == "literal":
-                    values[node.number] = literal(F64, LANES, node.detail)
-                elif node.operation != "input":
-                    operands = [values[source.number] for source in node.inputs]
-                    values[node.number] = b.compute(node.operation, operands, F64)
-            for row, node in zip(writes, outputs, strict=True):
-                b.write(values[node.number], b.at(_row(b, work, I64(row)), column))
+            loaded = [b.read(b.at(rows[row], column), LANES) for row in reads]
+            for row, result in zip(writes, _apply(b, formula, loaded + shared), strict=True):
+                b.write(result, b.at(rows[row], column))
 
     return intrinsic(lambda _, work, count, constants: _emitter(types.void, (work, count, constants), emit))
 
@@ -76,14 +97,14 @@ def measure_row(_: Any, table: Any, index: Any, vectors: Any) -> Any:
         row, totals = _row(b, table, index), [b.reserve(F64, ROW_LANES) for _ in range(2)]
         for total in totals:
             b.write(literal(F64, ROW_LANES, 0.0), total)
-        with b.loop(I64(0), b.extract_value(table.shape, 1), ROW_LANES) as k:
+        with b.loop(I64(0), b.extract_value(vectors.shape, 1), ROW_LANES) as k:
             y, x = (_read(b, source, k) for source in (row, vectors.data))
             for total, term in zip(totals, (y, b.fsub(y, x)), strict=True):
                 b.write(b.fadd(b.read(total, ROW_LANES), b.fmul(term, term)), total)
         sums = b.fold_rows([b.read(total, ROW_LANES) for total in totals], b.fadd)
         return [b.extract_element(sums, I64(i)) for i in range(2)]
 
-    return _emitter(types.UniTuple(types.float64, 2), (table, types.int64, vectors), emit)
+    return _emitter(_PAIR, (table, types.int64, vectors), emit)
 
 
 @intrinsic
@@ -91,9 +112,9 @@ def blend_row(_: Any, table: Any, index: Any, vectors: Any, factors: Any) -> Any
     """With `factors` p, q, r and e = y − x: add r·e to `vectors[1]`, and make y into p·y + q·e."""
 
     def emit(b: Builder, table: Any, index: Any, vectors: Any, factors: Any) -> None:
-        p, q, r = (b.splat(factor, ROW_LANES) for factor in cgutils.unpack_tuple(b, factors))
+        p, q, r = _splats(b, factors, ROW_LANES)
         rows = _row(b, table, index), vectors.data, _row(b, vectors, I64(1))
-        with b.loop(I64(0), b.extract_value(table.shape, 1), ROW_LANES) as k:
+        with b.loop(I64(0), b.extract_value(vectors.shape, 1), ROW_LANES) as k:
             y, x, total = (_read(b, row, k) for row in rows)
             e = b.fsub(y, x)
             b.write(b.fadd(b.fmul(p, y), b.fmul(q, e)), b.at(rows[0], k))
@@ -104,10 +125,9 @@ def blend_row(_: Any, table: Any, index: Any, vectors: Any, factors: Any) -> Any
 
 @intrinsic
 def prefetch_row(_: Any, matrix: Any, index: Any) -> Any:
-    """Start to fetch both ends of `matrix[index]`."""
+    """Start to fetch `matrix[index]`."""
 
     def emit(b: Builder, matrix: Any, index: Any) -> None:
         b.prefetch(_row(b, matrix, index))
-        b.prefetch(b.at(_row(b, matrix, b.add(index, I64(1))), -1))
 
     return _emitter(types.void, (matrix, types.int64), emit)

@@ -9,6 +9,7 @@ import numpy as np
 
 from ._halfway import doubled, halved
 from ._kernel import WORK_ROWS, visit
+from ._layout import outline
 from ._simd import LANES, ROW_LANES
 
 # Up to this many edges of one child share their negatives.
@@ -49,7 +50,6 @@ class Rule(NamedTuple):
     lr: float
     sharpness: float
     group: int = GROUP
-    negligible: float = 0.0
 
 
 def default_epochs(matrix: Any) -> int:
@@ -71,6 +71,10 @@ def schedule(epoch: int, epochs: int, negatives: int) -> tuple[float, Mix]:
     remembered = min(RIVALS, negatives // 10)
     uniform = negatives - popular - cousins - uncles - remembered
     return (1 - done) / (1 - _OPENING), Mix(uniform, popular, cousins, uncles, remembered)
+
+
+def _rounded_up(size: int, multiple: int) -> int:
+    return size + -size % multiple
 
 
 def _aligned(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
@@ -101,14 +105,26 @@ class Training:
         self.seed, self.threads = seed, max(1, min(threads, size // _NODES_PER_THREAD))
         generator = np.random.default_rng(seed)
         # A halfway point stays far enough from the boundary for float32, which halves the cache misses.
-        self.table = _aligned((size, dim + -dim % ROW_LANES), np.float32)
-        self.halfway = self.table[:, :dim]
+        self._width = _rounded_up(dim, ROW_LANES)
+        self.table = _aligned((size, _rounded_up(self._width + 1, 8)), np.float32)
+        self.halfway, self.rates = self.table[:, :dim], self.table[:, -1]
         self.halfway[:] = generator.normal(0, 1e-3, (size, dim))
+        if dim == 2:
+            self._untangle(matrix)
         self.rivals = generator.integers(size, size=(size, RIVALS), dtype=np.int32)
         # A hub is stepped once for each descendant, and would shake its branch apart at the full rate.
-        self.rates = ((1 + np.diff(transposed.indptr)) ** -0.5).astype(np.float32)
+        self.rates[:] = (1 + np.diff(transposed.indptr)) ** -0.5
         self._anchors = np.flatnonzero(np.diff(matrix.indptr))
         self._newcomers: np.ndarray | None = None
+
+    def _untangle(self, matrix: Any) -> None:
+        """Start a tree-like graph as a tree, since branches cannot pass one another in a plane."""
+        degrees = np.diff(matrix.indptr)
+        forest = outline(matrix, centrality=degrees)
+        if forest.direct.nnz <= 3 * len(degrees):
+            places = forest.wedges()
+            start = halved(np.stack([places.real, places.imag], axis=1))
+            self.halfway[:] = start + (1 - np.square(start).sum(1, keepdims=True)) * self.halfway
 
     @property
     def vectors(self) -> np.ndarray:
@@ -167,10 +183,10 @@ class Training:
                 state,
                 np.zeros(len(self.table), np.uint8),
                 _aligned((columns,), np.int64),
-                _aligned((WORK_ROWS, columns + -columns % LANES), np.float64),
-                _aligned((2, self.table.shape[1]), np.float64),
+                _aligned((WORK_ROWS, _rounded_up(columns, LANES)), np.float64),
+                _aligned((2, self._width), np.float64),
             )
-            return visit(nodes, self.table, self.rates, self.rivals, self.links, mix, rule, scratch)
+            return visit(nodes, self.table, self.rivals, self.links, mix, rule, scratch)
 
         parts, seeds = np.array_split(order, self.threads), generator.integers(2**63, size=self.threads)
         # No thread outlives the epoch, so that a process may fork between any two.

@@ -1,69 +1,22 @@
-"""Writing files whole or not at all, and the model file."""
+"""The model file, which is also the checkpoint: a NumPy archive with a JSON header."""
 
-import contextlib
-import errno
 import json
 import os
-import secrets
-import shutil
+import time
 import zipfile
 import zlib
-from collections.abc import Iterator
 from dataclasses import dataclass
-from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 
-from ._edges import Edges, csr
+from manifolds._atomic import PathLike, replacing
 
-PathLike = str | os.PathLike[str]
+from ._edges import Edges, csr
 
 _FORMAT = "riemopt-embedding"
 _VERSION = 1
-
-
-def _open_beside(path: PathLike) -> tuple[Path, Path, IO[bytes]]:
-    """The real target, and a new hidden file in its folder."""
-    target = Path(os.path.realpath(path))
-    try:
-        if target.is_dir() or os.fspath(path).endswith(os.sep):
-            raise OSError(errno.EISDIR, "it is a folder")
-        if os.path.exists(path) and not target.is_file():
-            raise OSError(errno.EINVAL, "it is not a regular file")
-        if target.exists() and not os.access(target, os.W_OK):
-            raise OSError(errno.EACCES, "it is read-only")
-        if not target.parent.is_dir():
-            raise OSError(errno.ENOENT, "its folder does not exist")
-        draft = target.with_name(f".{target.name[:50]}.{secrets.token_hex(4)}.tmp")
-        return target, draft, draft.open("xb")
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {os.fspath(path)}: {error.strerror}") from None
-
-
-def check_writable(path: PathLike) -> None:
-    """Fail now where `replacing(path)` would fail later."""
-    _, draft, file = _open_beside(path)
-    file.close()
-    draft.unlink()
-
-
-@contextlib.contextmanager
-def replacing(path: PathLike) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is complete and on the disk."""
-    target, draft, file = _open_beside(path)
-    try:
-        with file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        os.replace(draft, target)
-    except OSError as error:
-        raise OSError(error.errno, f"cannot write {os.fspath(path)}: {error.strerror}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+_SECONDS_BETWEEN_CHECKPOINTS = 2.0
 
 
 @dataclass
@@ -103,6 +56,21 @@ def save_snapshot(snapshot: Snapshot, path: PathLike) -> None:
     }
     with replacing(path) as file:
         np.savez(file, **arrays, **snapshot.state)
+
+
+class Checkpoints:
+    """Saves every few seconds; a large model less often, so that saving takes a twentieth of the time."""
+
+    def __init__(self, path: PathLike) -> None:
+        self.path, self._next = path, time.monotonic() + _SECONDS_BETWEEN_CHECKPOINTS
+
+    def due(self) -> bool:
+        return time.monotonic() >= self._next
+
+    def save(self, snapshot: Snapshot) -> None:
+        began = time.monotonic()
+        save_snapshot(snapshot, self.path)
+        self._next = began + max(_SECONDS_BETWEEN_CHECKPOINTS, 20 * (time.monotonic() - began))
 
 
 def load_snapshot(path: PathLike) -> Snapshot:

@@ -1,0 +1,50 @@
+"""The arguments that decide what the trainer learns, as the plain values that a model file stores."""
+
+from typing import Any
+
+from ._checks import positive_number, whole_number
+from ._edges import Edges
+from ._model_file import Snapshot
+
+Settings = dict[str, Any]
+
+
+def checked_settings(params: dict[str, Any]) -> Settings:
+    settings: Settings = {}
+    for name, least in {"dim": 2, "epochs": 1, "negatives": 1, "max_edges": 1, "seed": 0}.items():
+        left_open = params[name] is None and name in ("epochs", "seed")
+        settings[name] = None if left_open else whole_number(name, params[name], least)
+    for name in ("closure", "undirected"):
+        if params[name] not in (True, False):
+            raise TypeError(f"{name} must be True or False, got {params[name]!r}")
+        settings[name] = bool(params[name])
+    settings["lr"] = positive_number("lr", params["lr"], most=1000)
+    # Beyond 20, exp(−sharpness · distance) underflows across the ball.
+    sharpness = params["sharpness"]
+    settings["sharpness"] = None if sharpness is None else positive_number("sharpness", sharpness, most=20)
+    return settings
+
+
+def sharpness_of(settings: Settings) -> float:
+    """Few dimensions leave little room to get past a rival, and there a softer loss does better."""
+    return float(settings["sharpness"] or min(max(settings["dim"] - 1, 1.6), 4))
+
+
+def full_graph(edges: Edges, settings: Settings) -> Edges:
+    """The edges to train on, or to score."""
+    edges = edges.closure(settings["max_edges"]) if settings["closure"] else edges
+    return edges.undirected() if settings["undirected"] else edges
+
+
+def resumed_settings(settings: Settings, edges: Edges, saved: Snapshot) -> Settings:
+    if edges.names != saved.edges.names or (edges.matrix != saved.edges.matrix).nnz:
+        raise ValueError("cannot resume: the checkpoint was trained on other edges")
+    settings = settings | {
+        name: saved.settings[name] for name in ("epochs", "seed") if settings[name] is None
+    }
+    for name, value in settings.items():
+        if name not in ("epochs", "max_edges") and value != saved.settings[name]:
+            raise ValueError(f"cannot resume with {name}={value}: the checkpoint has {saved.settings[name]}")
+    if (settings["epochs"] or saved.epochs) < len(saved.losses):
+        raise ValueError(f"cannot resume to {settings['epochs']} epochs: {len(saved.losses)} are done")
+    return settings | {"epochs": settings["epochs"] or saved.epochs}

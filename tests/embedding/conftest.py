@@ -1,0 +1,9 @@
+import pytest
+
+from riemopt import PoincareEmbedding
+from tests.embedding.graphs import ANIMALS
+
+
+@pytest.fixture
+def model():
+    return PoincareEmbedding(5, closure=True, epochs=200, seed=0).fit(ANIMALS)

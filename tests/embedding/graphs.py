@@ -1,0 +1,33 @@
+"""Small graphs, and a brute-force distance, for the embedding tests."""
+
+import numpy as np
+
+ANIMALS = [
+    ("mammal", "animal"),
+    ("bird", "animal"),
+    ("dog", "mammal"),
+    ("sea lion", "mammal"),
+    ("Grönlandwal", "mammal"),
+    ("猫", "mammal"),
+    ("NA", "bird"),
+    ("null", "bird"),
+    ("007", "dog"),
+    ("7", "dog"),
+    ("owl, barn", "bird"),
+    ("=1+1", "dog"),
+    ("<b>pup</b>", "dog"),
+]
+
+
+def tree(size, branching=3):
+    return [(child, (child - 1) // branching) for child in range(1, size)]
+
+
+def pairs(edges):
+    return {(child, parent) for child, parent, _ in edges}
+
+
+def distances(points):
+    margins = 1 - np.square(points).sum(1)
+    gaps = np.square(points[:, None] - points).sum(-1)
+    return np.arccosh(1 + 2 * gaps / np.outer(margins, margins))

@@ -21,7 +21,8 @@ import re, torch, {library} as library
 def status(field):
     return 1024 * int(re.search(field + r":\\s+(\\d+)", open("/proc/self/status").read())[1])
 def steps(rows):
-    p = library.ManifoldParameter(torch.empty(rows, 64).uniform_(-0.05, 0.05), manifold=library.PoincareBall())
+    table = torch.empty(rows, 64).uniform_(-0.05, 0.05)
+    p = library.ManifoldParameter(table, manifold=library.PoincareBall())
     p.grad = torch.randn(rows, 64)
     open("/proc/self/clear_refs", "w").write("5")
     before, optimizer = status("VmRSS"), library.optim.RiemannianAdam([p])
@@ -54,9 +55,7 @@ def main():
                         run(FIRST_STEP.format(library=library, name=name, sparse=sparse), cache)[0]
                     )
         cold, warm, peer = map(statistics.median, times.values())
-        print(
-            f"Import to first step, {name}: geoopt {peer:.2f} s; ours {cold - peer:+.2f} s cold, {warm - peer:+.2f} s warm"
-        )
+        print(f"First step of {name}: geoopt {peer:.2f} s; {cold - peer:+.2f} cold, {warm - peer:+.2f} warm")
     for library in ("riemopt", "geoopt"):
         extra = float(run(MEMORY.format(library=library), "")[1])
         print(f"Adam's extra memory at 200,000×64, {library}: {extra:.2f}× the parameter")

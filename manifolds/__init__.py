@@ -19,6 +19,7 @@ from ._geoopt_names import (
 )
 from .ball import PoincareBall
 from .base import Manifold
+from .checks import ManifoldReport, check_manifold
 from .euclidean import Euclidean
 from .grassmann import Grassmann
 from .lorentz import Lorentz
@@ -42,6 +43,7 @@ __all__ = [
     "Lorentz",
     "Manifold",
     "ManifoldParameter",
+    "ManifoldReport",
     "ManifoldTensor",
     "PoincareBall",
     "PoincareBallExact",
@@ -58,5 +60,6 @@ __all__ = [
     "Stiefel",
     "SymmetricPositiveDefinite",
     "UpperHalf",
+    "check_manifold",
     "frechet_mean",
 ]

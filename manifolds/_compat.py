@@ -28,6 +28,9 @@ class _BorrowedBall(PoincareBall):
     def _geometry(self, x: Tensor) -> BallGeometry:
         return BallGeometry.of(self.c.to(x.device, wide_dtype(x)), x.dtype)
 
+    def _geometry_key(self) -> object:
+        return self.source.isp_c.item()
+
     def extra_repr(self) -> str:
         return f"c={self.c.item():g}"
 

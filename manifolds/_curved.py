@@ -40,6 +40,9 @@ class CurvedManifold(VectorManifold):
             return self._fixed
         return self._fixed * self.log_scale.to(x.device, wide_dtype(x)).exp()
 
+    def _geometry_key(self) -> object:
+        return self._fixed if self.log_scale is None else (self._fixed, self.log_scale.item())
+
     def _checked(self, value: Any) -> float:
         if isinstance(value, Tensor) and value.numel() == 1:
             value = value.item()

@@ -1,5 +1,6 @@
 """`dist` as one kernel forward and one backward, for plain CPU tensors."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -32,20 +33,37 @@ def can_fuse(x: Tensor, y: Tensor) -> bool:
     )
 
 
+def _as_table(points: Tensor, pairs: torch.Size) -> tuple[Tensor, Tensor | None]:
+    """Contiguous points, and the row of each pair's unless they are in order. Slices are not copied."""
+    width = points.shape[-1]
+    if points.stride(-1) != 1 or any(stride % width for stride in points.stride()[:-1]):
+        points = points.contiguous()
+    if points.is_contiguous() and points.shape[:-1] == pairs:
+        return points, None
+    strides = tuple(stride // width for stride in points.expand(*pairs, width).stride()[:-1])
+    last = sum((size - 1) * stride for size, stride in zip(pairs, strides, strict=True))
+    return points.as_strided((last + 1, width), (width, 1)), _row_numbers(pairs, strides)
+
+
+@functools.lru_cache(maxsize=4)
+def _row_numbers(pairs: torch.Size, strides: tuple[int, ...]) -> Tensor:
+    rows = torch.zeros((), dtype=torch.int64, device="cpu")
+    for size, stride in zip(pairs, strides, strict=True):
+        rows = rows[..., None] + stride * torch.arange(size, device="cpu")
+    return rows
+
+
 def _run(geometry: Any, x: Tensor, y: Tensor, slope: Tensor | None) -> list[Tensor]:
     """The distance of each pair; or, given the loss's `slope` in each distance, the two gradients."""
     pairs, width = torch.broadcast_tensors(x, y)[0].shape[:-1], x.shape[-1]
     operands, tensors = {}, []
     for name, points in (("x", x), ("y", y)):
-        index = None
-        if points.shape[:-1] != pairs:
-            index = f"{name}_index"
-            operands[index] = Operand(torch.int64)
-            tensors.append(
-                torch.arange(points.numel() // width).view(points.shape[:-1]).expand(pairs).contiguous()
-            )
-        operands[name] = Operand(x.dtype, (width,), index)
-        tensors.append(points.contiguous())
+        table, rows = _as_table(points, pairs)
+        if rows is not None:
+            operands[f"{name}_index"] = Operand(torch.int64)
+            tensors.append(rows)
+        operands[name] = Operand(x.dtype, (width,), None if rows is None else f"{name}_index")
+        tensors.append(table)
     if slope is None:
         operands["distance"], results = Operand(x.dtype), [x.new_empty(*pairs, 1)]
     else:

@@ -17,16 +17,16 @@ class Points(geoopt.ManifoldTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Points":
         if id(self) not in memo:
-            memo[id(self)] = _rebuild(self.data.clone(), self.requires_grad, copy.deepcopy(vars(self), memo))
+            memo[id(self)] = _rebuild(self.data.clone(), self.requires_grad, copy.deepcopy(self.__dict__, memo))
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return _rebuild, (self.data, self.requires_grad, vars(self))
+        return _rebuild, (self.data, self.requires_grad, self.__dict__)
 
 
 def _rebuild(data: torch.Tensor, requires_grad: bool, attributes: dict[str, Any]) -> Points:
     points = torch.Tensor._make_subclass(Points, data, requires_grad)
-    vars(points).update(attributes)
+    points.__dict__.update(attributes)
     return points
 
 

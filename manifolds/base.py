@@ -83,6 +83,10 @@ class Manifold(geoopt.Manifold):
         """Bare formulas for points like `x`, if the manifold has them."""
         return None
 
+    def _geometry_key(self) -> object:
+        """A value that changes whenever the geometry's constants do, if there is one to hand."""
+        return None
+
     def _outward(self, x: Tensor) -> Tensor | None:
         """The gradient of half the squared distance from the origin, for weight decay."""
         if self.compact:

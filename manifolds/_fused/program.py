@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +12,8 @@ from .._ops import Value
 from .trace import REDUCTIONS, Extent, Graph, Matrix, Symbol
 
 
-class Operand(NamedTuple):
+@dataclass(frozen=True)
+class Operand:
     """A contiguous tensor that a kernel reads, writes, or both.
 
     Attributes:

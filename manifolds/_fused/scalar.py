@@ -32,7 +32,7 @@ _FORMULAS = (
     _ball_geometry.distance,
     _ball_geometry.distance_slope,
 )
-_OPTIONS: dict[str, Any] = {"error_model": "numpy"}
+_OPTIONS: Any = {"error_model": "numpy"}
 
 for _operation, _implementation in _PRIMITIVES.items():
     overload(_operation, jit_options=_OPTIONS)(_implementation)

@@ -225,8 +225,8 @@ class RiemannianOptimizer(ManifoldOptimizer):
             self._stabilize_due(moved)
         if faults:
             raise NonFiniteGradientError(
-                f"the gradient is NaN or infinite (or the point has left its manifold) in {', '.join(faults)}. "
-                "Those rows kept their value and state, and all others were stepped. "
+                f"the gradient is NaN or infinite (or the point has left its manifold) in "
+                f"{', '.join(faults)}. Those rows kept their value and state, and all others were stepped. "
                 "torch.autograd.detect_anomaly() finds the source"
             )
         return loss

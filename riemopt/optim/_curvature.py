@@ -20,7 +20,7 @@ class Curvatures:
 
     def __init__(self) -> None:
         self.manifolds: dict[Tensor, list[Any]] = {}
-        # For each parameter looked into: whether that is settled, or must be done again once it has a gradient.
+        # For each parameter looked into: True if for good, False to look again once it has a gradient.
         self._settled: dict[Tensor, bool] = {}
 
     def __getstate__(self) -> dict[str, Any]:

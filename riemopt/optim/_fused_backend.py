@@ -1,6 +1,6 @@
 """Running a step on chosen rows as one fused CPU kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -89,7 +89,12 @@ class StepKernel:
         self.layout = layout
 
     def __call__(
-        self, constants: list[float], p: Tensor, state: list[Tensor], gradient: Tensor, index: Tensor | None
+        self,
+        constants: list[float],
+        p: Tensor,
+        state: Iterable[Tensor],
+        gradient: Tensor,
+        index: Tensor | None,
     ) -> int:
         """Step the rows `index`, whose gradient is given; returns how many were invalid."""
         gradient = gradient.contiguous()
@@ -122,7 +127,7 @@ def _launch(
     layout: Layout,
     count: int,
     p: Tensor,
-    state: list[Tensor],
+    state: Iterable[Tensor],
     index: Tensor | None,
     inputs: list[Tensor],
     constants: list[float],

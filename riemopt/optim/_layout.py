@@ -58,8 +58,8 @@ class Layout:
                 state[key] = state_like(p, shape, dtype, 0 if slot is None else rule.initial(key))
             elif state[key].shape != shape:
                 raise ValueError(
-                    f"the state {key!r} of {name} has shape {tuple(state[key].shape)}, but {shape} is needed; "
-                    "after resizing a parameter, resize or delete its entry in optimizer.state"
+                    f"the state {key!r} of {name} has shape {tuple(state[key].shape)}, but {shape} is "
+                    "needed; after resizing a parameter, resize or delete its entry in optimizer.state"
                 )
             else:
                 state[key] = state[key].to(p.device, dtype).contiguous()

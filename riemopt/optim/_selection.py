@@ -1,7 +1,8 @@
 """Which rows of a parameter a step moves, and their gradient."""
 
 import functools
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +12,8 @@ from manifolds._modes import is_eager_cpu
 Tensor = torch.Tensor
 
 
-class Selection(NamedTuple):
+@dataclass(frozen=True)
+class Selection:
     """Rows by `index` (all, if None), narrowed by a `mask` with an entry for each of those.
 
     An eager CPU uses an index without repeats and no mask. Other devices cannot learn how many rows
@@ -104,24 +106,26 @@ def _group_rows(
 ) -> int:
     """Add up repeated rows by hashing, several times faster than `coalesce` sorts. Returns their number."""
     bits = 1
-    while 1 << bits < 4 * len(index):
+    while 1 << bits < min(4 * len(index), length):
         bits += 1
-    table, places = np.full(1 << bits, -1, np.int32), np.empty(len(index), np.int32)
-    count = 0
+    places, width, count = np.full(1 << bits, -1, np.int32), values.shape[1], 0
     for i in range(len(index)):
         row = index[i]
         if not 0 <= row < length:
             return -1
-        slot = (row * 0x1E3779B97F4A7C15 >> (63 - bits)) & (len(table) - 1)
-        while table[slot] >= 0 and rows[table[slot]] != row:
-            slot = (slot + 1) & (len(table) - 1)
-        if table[slot] < 0:
-            table[slot], rows[count] = count, row
+        # A table with a slot for every row needs no hash, and has no collisions.
+        slot = row
+        if length > len(places):
+            slot = (row * 0x1E3779B97F4A7C15 >> (63 - bits)) & (len(places) - 1)
+            while places[slot] >= 0 and rows[places[slot]] != row:
+                slot = (slot + 1) & (len(places) - 1)
+        place = places[slot]
+        if place < 0:
+            places[slot], rows[count] = count, row
+            for j in range(width):
+                sums[count, j] = values[i, j]
             count += 1
-        places[i] = table[slot]
-    sums[:count] = 0
-    for i in range(len(index)):
-        total, term = sums[places[i]], values[i]
-        for j in range(len(term)):
-            total[j] += term[j]
+        else:
+            for j in range(width):
+                sums[place, j] += values[i, j]
     return count

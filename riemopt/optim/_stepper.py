@@ -73,6 +73,8 @@ class Stepper:
         self.kernels: dict[bool, _fused_backend.StepKernel] = {}
         self.state: dict[str, Tensor] = {}
         self.drifted = False
+        self.geometry_key: object = None
+        self.constants: list[float] = []
 
     def prepare(self, state: dict[str, Tensor], rule: Rule, drifted: bool) -> None:
         """Take `state` as the parameter's, making or checking whatever is new in it."""
@@ -116,18 +118,22 @@ class Stepper:
         """Move the selected rows. Returns how many were left for being invalid, and those that moved."""
         if gradient.numel() == 0:
             return 0, selection
-        geometry, layout = self.current_geometry(), self.local_layout
+        layout = self.local_layout
         x, state = self._local(self.state, self.slots) if self.sharded else (self.p, self.state)
         if self.drifted and is_eager_cpu(x):
             self.stabilize(self.state, selection)
-        if not differentiable and self._can_fuse(x, selection):
+        if not differentiable and gradient.dtype is x.dtype:
             # A kernel judges each point alone, so it cannot hold back the rest of a row.
-            if layout.units_per_row == 1 or gradient.sum().isfinite():
-                return self._launch(geometry, rule, constants, x, state, gradient, selection.index), selection
-        elif not differentiable and self.split and selection.is_everything and is_eager_cpu(x):
-            if self._step_split(geometry, rule, constants, x.detach(), state, gradient):
+            if self._can_fuse(x, selection) and (layout.units_per_row == 1 or gradient.sum().isfinite()):
+                return self._launch(rule, constants, x, state, gradient, selection.index), selection
+            if (
+                self.split
+                and selection.is_everything
+                and self._step_split(rule, constants, x, state, gradient)
+            ):
                 return 0, selection
 
+        geometry = self.current_geometry()
         limit = gradient_limit(rule, geometry, layout.real_dtype, layout.unit_size)
 
         def formula(x: Tensor, state: dict[str, Tensor]) -> Any:
@@ -139,7 +145,6 @@ class Stepper:
 
     def _launch(
         self,
-        geometry: Geometry,
         rule: Rule,
         constants: list[float] | None,
         x: Tensor,
@@ -147,32 +152,30 @@ class Stepper:
         gradient: Tensor,
         index: Tensor | None,
     ) -> int:
-        indexed = index is not None
-        if indexed not in self.kernels:
-            self.kernels[indexed] = _fused_backend.StepKernel(geometry, rule, self.local_layout, indexed)
-        constants = constants or split_constants(rule)[1]
+        kernel = self.kernels.get(index is None)
+        if kernel is None:
+            geometry = _fused_backend.TANGENT_SPACE if self.split else self.geometry
+            kernel = _fused_backend.StepKernel(geometry, rule, self.local_layout, index is not None)
+            self.kernels[index is None] = kernel
         if self.has_constants:
-            constants = split_constants(geometry)[1] + constants
-        return self.kernels[indexed](constants, x, list(state.values()), gradient, index)
+            key = self.manifold._geometry_key()
+            if key is None or key != self.geometry_key:
+                self.geometry_key, self.constants = key, split_constants(self.current_geometry())[1]
+        constants = self.constants + (constants or split_constants(rule)[1])
+        return kernel(constants, x, state.values(), gradient, index)
 
-    @torch.no_grad()
     def _step_split(
-        self,
-        geometry: Geometry,
-        rule: Rule,
-        constants: list[float] | None,
-        x: Tensor,
-        state: dict[str, Tensor],
-        gradient: Tensor,
+        self, rule: Rule, constants: list[float] | None, x: Tensor, state: dict[str, Tensor], gradient: Tensor
     ) -> bool:
         """For large matrices: the geometry through BLAS, and the rule in a kernel. False if it declines."""
-        if torch.is_autocast_enabled("cpu"):
+        if not is_eager_cpu(x) or torch.is_autocast_enabled("cpu"):
             return False
-        gradient = geometry.egrad2rgrad(x, gradient)
+        geometry, x = self.geometry, x.detach()
+        gradient = geometry.egrad2rgrad(x, gradient.detach())
         if not math.isfinite(gradient.sum().item()):
             return False
         displacement = x.new_empty(x.shape)
-        self._launch(_fused_backend.TANGENT_SPACE, rule, constants, displacement, state, gradient, None)
+        self._launch(rule, constants, displacement, state, gradient, None)
         tangents = [state[name] for name in self.tangents]
         y, carried = geometry.move(x, displacement, tangents)
         for target, value in zip([x, *tangents], [y, *carried], strict=True):
@@ -198,9 +201,9 @@ class Stepper:
             self.settle(state, selection, ProtocolGeometry(self.manifold, self.p.is_complex()))
 
     def settle(self, state: dict[str, Tensor], selection: Selection, geometry: Geometry) -> bool:
-        """Project by `geometry`'s own formula, which expects rounding drift. Returns whether all went well."""
+        """Project by `geometry`'s own formula, made for rounding drift. Returns whether all went well."""
         x, tangents = self._local(state, [name for name in self.tangents if name in state])
-        index, mask = selection
+        index, mask = selection.index, selection.mask
         if self.layout.flat or x.numel() == 0 or (index is not None and len(index) == 0):
             return True
         if mask is not None and is_eager_cpu(mask) and not mask.any():

@@ -1,4 +1,4 @@
-"""The ball against 50-digit references from the textbook formulas, and against geoopt away from the boundary."""
+"""The ball against 50-digit references from textbook formulas, and against geoopt where it is sound."""
 
 import math
 

@@ -62,6 +62,20 @@ def test_every_kind_of_derivative(manifold, shapes, path):
     assert torch.autograd.gradgradcheck(lambda x: manifold.dist(x, x.flip(-1)), inputs[0], fast_mode=True)
 
 
+@both
+def test_views_of_a_table(manifold, path):
+    table = manifold.random(4, 6, 3, dtype=F64)
+    padded = torch.cat([table, table], -1)
+    for x, y in [
+        (table[:, :1], table[:, 1:]),
+        (table[1:, ::2], table[0, 3].expand(3, 3, 3)),
+        (table.transpose(0, 1), table[:, 2]),
+        (padded[..., 3:], table.mT.contiguous().mT.flip(0)),
+    ]:
+        pairs = [t.reshape(-1, 1, 3) for t in torch.broadcast_tensors(x, y)]
+        torch.testing.assert_close(manifold.dist(x, y).flatten(), manifold.cdist(*pairs).flatten())
+
+
 def test_a_learned_curvature_gets_its_gradient(path):
     ball, x = riemopt.PoincareBall(learnable=True).double(), torch.tensor([0.5, 0], dtype=F64)
     ball.dist(x, 0 * x).backward()

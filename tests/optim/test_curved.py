@@ -218,6 +218,18 @@ def test_every_row_stays_inside_a_shrinking_ball(holder, fused):
     assert 1 - ball.c.sqrt() * p.norm(dim=1).max() > 1e-14, "too near the boundary to move again"
 
 
+@pytest.mark.parametrize("learnable", [False, True])
+def test_a_kernel_sees_a_curvature_that_is_loaded_between_steps(learnable):
+    p = ball_point(0.0, 0.0, learnable=learnable)
+    opt = riemopt.RiemannianSGD([p], lr=1)
+    for c in (1.0, 4.0):
+        p.manifold.load_state_dict(riemopt.PoincareBall(c, learnable).state_dict())
+        p.data.zero_()
+        p.grad = torch.tensor([-2.0, 0], dtype=F64)
+        opt.step()
+        assert p[0].item() == pytest.approx(math.tanh(c**0.5 / 2) / c**0.5)
+
+
 def test_a_curvature_that_nobody_learns_is_reported():
     p = ball_point(0.1, 0.2, learnable=True)
     opt = riemopt.RiemannianSGD([p])

@@ -195,6 +195,15 @@ def test_a_gradient_that_is_sparse_in_every_axis_selects_whole_rows():
     assert x.tolist() == [[0.5, 0], [1, 1], [-0.5, 0.5]]
 
 
+@pytest.mark.parametrize("rows", [50, 100_000])
+def test_repeated_look_ups_add_up(rows):
+    x = torch.zeros(rows, 3, dtype=F64, requires_grad=True)
+    index = torch.randint(rows, (1, 400)).repeat(1, 3)
+    x.grad = torch.sparse_coo_tensor(index, torch.randn(1200, 3, dtype=F64), x.shape, check_invariants=True)
+    riemopt.RiemannianSGD([x], lr=1).step()
+    assert_same(x.detach(), -x.grad.to_dense(), 1e-13)
+
+
 def test_selections_intersect():
     x = torch.ones(4, requires_grad=True)
     x.grad = torch.sparse_coo_tensor([[0, 1, 2]], [1.0, 0.0, 1.0], (4,), check_invariants=True)

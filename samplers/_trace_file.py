@@ -8,15 +8,15 @@ from __future__ import annotations
 
 import json
 import os
-import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+
+from manifolds._atomic import replacing
 
 from ._trace_checks import as_array
 
@@ -29,22 +29,8 @@ def write(path: str | os.PathLike[str], content: Mapping[str, Any]) -> None:
     arrays: dict[str, Any] = {}
     header = {"format": FORMAT, "version": VERSION, "content": _encode(content, arrays, "trace")}
     arrays["header"] = np.frombuffer(json.dumps(header).encode(), dtype=np.uint8)
-    target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise FileNotFoundError(f"cannot save to {os.fspath(path)}: its folder does not exist")
-    if target.exists() and not target.is_file():
-        raise ValueError(f"cannot save to {os.fspath(path)}: it is not a regular file")
-    partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        with open(partial, "xb") as file:
-            np.savez(file, **arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(partial, target)
-    except OSError as error:
-        raise type(error)(error.errno, error.strerror, os.fspath(path)) from error
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as file:
+        np.savez(file, **arrays)
 
 
 def read(path: str | os.PathLike[str]) -> dict[str, Any]:

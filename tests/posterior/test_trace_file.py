@@ -135,6 +135,6 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError(28, "No space left on device")
 
     monkeypatch.setattr(np, "savez", fill_the_disk)
-    with pytest.raises(OSError, match=r"No space .*trace\.npz"):
+    with pytest.raises(OSError, match=r"trace\.npz: No space"):
         trace.save(path)
     assert (path.read_bytes(), os.listdir(tmp_path)) == (before, ["trace.npz"])

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch.optim import optimizer as torch_optimizer
 
@@ -79,7 +80,7 @@ def _with_hooks(step: Callable[..., Any]) -> Any:
 class _Plan(NamedTuple):
     """A group's checked rule, and the options that it was made from."""
 
-    options: tuple[Any, ...] | None
+    options: Group | None
     rule: Rule
     key: tuple[Any, ...]
     constants: list[float] | None
@@ -88,7 +89,7 @@ class _Plan(NamedTuple):
 def _is_mutable(option: Any) -> bool:
     if isinstance(option, tuple):
         return any(map(_is_mutable, option))
-    return isinstance(option, Tensor | list)
+    return isinstance(option, Tensor | list | np.ndarray)
 
 
 class RiemannianOptimizer(ManifoldOptimizer):
@@ -134,7 +135,7 @@ class RiemannianOptimizer(ManifoldOptimizer):
             self._curvatures.add(self._manifold(param_group, p))
 
     def _plan(self, group: Group) -> _Plan:
-        options = tuple(group.values())
+        options = {**group, "params": None}
         plan = self._plans.get(id(group))
         if plan is None or plan.options != options:
             self._check_group(group)
@@ -156,7 +157,15 @@ class RiemannianOptimizer(ManifoldOptimizer):
             self._started.discard(p)
             stepper = Stepper(p, manifold, plan.rule, self._name(group, p), group["fused"], situation)
             self._steppers[p] = stepper
+            if len(self._steppers) > sum(len(group["params"]) for group in self.param_groups):
+                self._forget_removed()
         return stepper
+
+    def _forget_removed(self) -> None:
+        """Free the parameters that were swapped out of the groups, and their state."""
+        present = {p for group in self.param_groups for p in group["params"]}
+        self._steppers = {p: stepper for p, stepper in self._steppers.items() if p in present}
+        self._started &= present
 
     def _init_group(self, group: Group) -> None:
         """Check everything and make the state, writing to no parameter.

@@ -134,7 +134,8 @@ def _launch(
 ) -> int:
     if index is not None:
         if layout.units_per_row > 1:
-            index = (index[:, None] * layout.units_per_row + torch.arange(layout.units_per_row)).flatten()
+            within = torch.arange(layout.units_per_row, device=index.device)
+            index = (index[:, None] * layout.units_per_row + within).flatten()
         inputs = [index, *inputs]
     if p.is_contiguous():
         return kernel(count, [p, *state, *inputs], constants)

@@ -84,7 +84,7 @@ def _sum_by_row(gradient: Tensor) -> tuple[Tensor, Tensor]:
     if not (is_eager_cpu(values) and values.dtype in (torch.float32, torch.float64) and values.numel()):
         gradient = gradient.coalesce()
         return gradient.indices()[0], gradient.values()
-    rows, sums = torch.empty(len(index), dtype=torch.int64), values.new_empty(values.shape)
+    rows, sums = index.new_empty(len(index)), values.new_empty(values.shape)
     table = values.detach().contiguous().numpy().reshape(len(index), -1)
     count = _grouping_kernel()(
         index.contiguous().numpy(), table, len(gradient), rows.numpy(), sums.numpy().reshape(table.shape)

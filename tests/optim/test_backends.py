@@ -1,10 +1,14 @@
 """The fused kernels compute what the PyTorch operations define."""
 
+import platform
+
+import llvmlite.binding as llvm
 import pytest
 import torch
 
 import riemopt
-from manifolds._fused import Kernel, threads
+from manifolds._fused import Kernel, kernel, threads
+from riemopt.optim import _fused_backend
 
 from .support import F32, F64, assert_same, each_rule, each_space, optimizer, snapshot, step_rows, table, twin
 
@@ -77,6 +81,19 @@ def test_threads_change_nothing(pool, two_threads, monkeypatch):
     torch.set_num_threads(1)
     optimizer("Adam", [q]).step()
     assert_same(p, q)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="these are x86 processors")
+@pytest.mark.parametrize("cpu", ["x86-64", "haswell"])
+def test_kernels_for_older_processors(cpu, monkeypatch):
+    if cpu == "haswell" and not llvm.get_host_cpu_features()["avx2"]:
+        pytest.skip("this processor is older still")
+    monkeypatch.setattr(llvm, "get_host_cpu_name", lambda: cpu)
+    monkeypatch.setattr(llvm, "get_host_cpu_features", llvm.FeatureMap)
+    monkeypatch.setattr(kernel, "_machine_code", {})
+    monkeypatch.setattr(_fused_backend, "_kernels", {})
+    compare("Adam", table("ball", 45, F32), "dense", 2e-5)
+    compare("Rprop", riemopt.ManifoldParameter(riemopt.Sphere().random(9, 70)), "rows", 2e-5)
 
 
 def test_fused_true_raises_without_a_kernel():

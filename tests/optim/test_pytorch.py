@@ -1,8 +1,10 @@
 """Everything around an optimiser in PyTorch."""
 
 import copy
+import gc
 import pickle
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -139,6 +141,18 @@ def test_a_tied_parameter_takes_one_step():
     assert x.tolist() == [-1, -1]
 
 
+def test_a_parameter_that_is_swapped_out_is_freed():
+    opt, references = optimizer("Adam", [table("ball")]), []
+    for rows in (12, 20, 30):
+        opt.state.clear()
+        (p,) = opt.param_groups[0]["params"] = [table("ball", rows)]
+        p.grad = torch.ones_like(p)
+        opt.step()
+        references.append(weakref.ref(p))
+    gc.collect()
+    assert [reference() is None for reference in references] == [True, True, False]
+
+
 def test_state_follows_a_cast():
     model = torch.nn.ParameterList([table("ball", dtype=F32)])
     opt = optimizer("Adam", model.parameters())
@@ -217,6 +231,30 @@ def test_a_compiled_step_checks_its_start_and_skips_bad_rows():
     start = p.proj_().detach().clone()
     step()
     assert (p == start).all(1).tolist() == [True, False]
+
+
+@quiet_compiler
+@pytest.mark.parametrize("tensor_lr", [False, True])
+def test_a_compiled_step_sees_what_changes_between_calls(tensor_lr):
+    torch._dynamo.reset()
+    results = []
+    for compiled in (True, False):
+        torch.manual_seed(0)
+        ball = riemopt.PoincareBall(learnable=True)
+        p = riemopt.ManifoldParameter(ball.random(6, 3, std=2), ball)
+        opt = riemopt.RiemannianAdam([p, ball.log_scale], lr=torch.tensor(0.1) if tensor_lr else 0.1)
+        step = torch.compile(opt.step, backend="eager", fullgraph=True) if compiled else opt.step
+        for count in range(5):
+            if count == 1:
+                saved = copy.deepcopy(opt.state_dict())
+            if count == 3:
+                opt.load_state_dict(saved)
+            p.grad, ball.log_scale.grad = torch.randn_like(p), -torch.ones(())
+            step()
+            opt.param_groups[0]["lr"] *= 0.9
+        results.append({**snapshot(opt, p), "c": ball.c})
+    assert results[0]["step"][0] == 3
+    assert_same(*results, 1e-4)
 
 
 class DeviceAudit(TorchDispatchMode):

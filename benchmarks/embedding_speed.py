@@ -1,7 +1,7 @@
 """Edges a second with 50 negatives in ten dimensions: the trainer beside a geoopt loop, and gensim.
 
-The geoopt loop draws 50 uniform negatives for every edge. "The same work" makes the trainer do so too,
-where by default up to 16 edges of one child share theirs.
+The geoopt loop (float64, batch 1,024) draws 50 uniform negatives for every edge. "The same work" makes
+the trainer do so too, where by default up to 16 edges of one child share theirs.
 """
 
 import argparse
@@ -9,6 +9,7 @@ import importlib.util
 import statistics
 import time
 
+import numpy as np
 import torch
 
 from manifolds._geoopt import geoopt
@@ -19,16 +20,16 @@ from ._hierarchies import add_graph_option, load
 DIM, NEGATIVES, BATCH = 10, 50, 1024
 
 
-def geoopt_loop(edges, batches=20):
+def geoopt_loop(edges, sparse, batches=10):
     ball, pairs, size = geoopt.PoincareBall().double(), torch.from_numpy(edges.indices), len(edges.names)
     table = geoopt.ManifoldParameter(1e-3 * torch.randn(size, DIM, dtype=torch.float64), manifold=ball)
-    optimizer = geoopt.optim.SparseRiemannianSGD([table], lr=0.1)
+    optimizer = (geoopt.optim.SparseRiemannianSGD if sparse else geoopt.optim.RiemannianSGD)([table], lr=0.1)
 
     def run():
         for _ in range(batches):
             batch = pairs[torch.randint(len(pairs), (BATCH,))]
             rows = torch.cat([batch, torch.randint(size, (BATCH, NEGATIVES))], 1)
-            points = torch.nn.functional.embedding(rows, table, sparse=True)
+            points = torch.nn.functional.embedding(rows, table, sparse=sparse)
             optimizer.zero_grad()
             (-ball.dist(points[:, :1], points[:, 1:])).log_softmax(1)[:, 0].sum().neg().backward()
             optimizer.step()
@@ -48,11 +49,12 @@ def trainer(edges, rule, mixes):
     return run
 
 
-def gensim_loop(edges, count=10_000):
+def gensim_loop(edges, count=3000):
     from gensim.models.poincare import PoincareModel
 
     model = PoincareModel([edge[:2] for edge in edges], size=DIM, negative=10, burn_in=0)
 
+    @np.errstate(invalid="ignore")
     def run():
         for start in range(0, count, 10):
             model._train_on_batch(
@@ -71,7 +73,8 @@ def main():
     edges = load(options.graph).closure()
     both_halves = [schedule(epoch, 2, NEGATIVES)[1] for epoch in range(2)]
     runs = {
-        "geoopt, float64, batch 1,024": geoopt_loop(edges),
+        "geoopt, sparse gradients": geoopt_loop(edges, sparse=True),
+        "geoopt, dense gradients": geoopt_loop(edges, sparse=False),
         "trainer, the same work": trainer(edges, Rule(0.1, 4.0, group=1), [Mix(NEGATIVES)]),
         "trainer, its defaults": trainer(edges, Rule(0.1, 4.0), both_halves),
     }
@@ -84,8 +87,9 @@ def main():
             rates[name].append(run() / (time.perf_counter() - start))
     medians = {name: statistics.median(measured[1:]) for name, measured in rates.items()}
     print(f"{edges}, {torch.get_num_threads()} threads, median of {options.rounds} after a warm-up")
+    peer = max(rate for name, rate in medians.items() if name.startswith("geoopt"))
     for name, rate in medians.items():
-        print(f"{name:30} {rate:11,.0f} edges/s {rate / next(iter(medians.values())):7.1f}x")
+        print(f"{name:30} {rate:11,.0f} edges/s {rate / peer:7.1f}x")
 
 
 if __name__ == "__main__":

@@ -124,7 +124,7 @@ class Edges:
             )
         held = np.isin(link, generator.choice(np.flatnonzero(spare), wanted, replace=False))
         kept, hidden = (
-            _matrix(*ends[part].T, self.matrix.data[part], len(self.names)) for part in (~held, held)
+            _matrix(ends[part], self.matrix.data[part], len(self.names)) for part in (~held, held)
         )
         return Edges._of(self.names, kept), Edges._of(self.names, hidden)
 
@@ -134,7 +134,7 @@ class Edges:
             if name not in index:
                 raise unknown_name(name, index)
         places = np.array([index[name] for name in self.names])
-        return _matrix(*places[self.indices].T, self.matrix.data, len(index))
+        return _matrix(places[self.indices], self.matrix.data, len(index))
 
 
 def csr(weights: np.ndarray, targets: np.ndarray, starts: np.ndarray) -> Any:
@@ -149,8 +149,9 @@ def csr(weights: np.ndarray, targets: np.ndarray, starts: np.ndarray) -> Any:
     return matrix
 
 
-def _matrix(children: np.ndarray, parents: np.ndarray, weights: np.ndarray, size: int) -> Any:
+def _matrix(ends: np.ndarray, weights: np.ndarray, size: int) -> Any:
     """One entry for each distinct pair: its largest weight."""
+    children, parents = ends.T
     keys = children.astype(np.int64) * size + parents
     order = np.lexsort((-weights, keys))
     order = order[np.diff(keys[order], prepend=-1) > 0]
@@ -182,7 +183,7 @@ class EdgeCollector:
 
     def finish(self, notes: Sequence[str] = ()) -> Edges:
         ends = np.array(self._ends).reshape(-1, 2)
-        matrix = _matrix(ends[:, 0], ends[:, 1], np.array(self._weights), len(self.index))
+        matrix = _matrix(ends, np.array(self._weights), len(self.index))
         self.dropped["repeated edge"] += len(ends) - matrix.nnz
         dropped = ", ".join(counted(count, kind) for kind, count in self.dropped.items() if count)
         if not matrix.nnz:

@@ -55,7 +55,7 @@ def save_snapshot(snapshot: Snapshot, path: PathLike) -> None:
         "edge_weights": matrix.data,
     }
     with replacing(path) as file:
-        np.savez(file, **arrays, **snapshot.state)
+        np.savez(file, **(arrays | snapshot.state))
 
 
 class Checkpoints:
@@ -100,7 +100,7 @@ def _checked_snapshot(header: dict[str, Any], arrays: dict[str, np.ndarray]) -> 
     """The kernels index with these arrays unchecked, so everything is checked here."""
     names, settings, vectors = list(header["names"]), dict(header["settings"]), arrays["vectors"]
     matrix = csr(arrays["edge_weights"], arrays["edge_parents"], arrays["edge_starts"])
-    state = {key: arrays[key] for key in ("halfway", "rivals") if key in arrays}
+    state: dict[str, np.ndarray] = {key: arrays[key] for key in ("halfway", "rivals") if key in arrays}
     if matrix.shape[0] != len(names):
         raise ValueError("the edges do not match the names")
     for points in (vectors, state.get("halfway", vectors)):

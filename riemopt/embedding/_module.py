@@ -5,7 +5,7 @@ from typing import Any, Self
 
 import torch
 
-from manifolds import ManifoldParameter, PoincareBall
+from manifolds import Lorentz, ManifoldParameter, PoincareBall
 from manifolds._compat import native
 from manifolds._geoopt import geoopt
 from manifolds.parameter import check_manifold_type
@@ -22,7 +22,7 @@ class ManifoldEmbedding(ManifoldModule):
     """`torch.nn.Embedding` for rows that are points on a manifold.
 
     Gradients are sparse by default, so a Riemannian optimiser steps only the rows that were looked up.
-    On the ball the rows start near the origin, and elsewhere at random.
+    In hyperbolic space the rows start near the origin, and elsewhere at random.
 
     Args:
         num_embeddings: The number of rows.
@@ -102,11 +102,16 @@ class ManifoldEmbedding(ManifoldModule):
         weight, manifold = self.weight, native(self.manifold)
         if weight.is_meta:
             return
-        if isinstance(manifold, PoincareBall):
-            weight.copy_(manifold.expmap0(_START_SPREAD * torch.randn_like(weight)))
-        elif hasattr(manifold, "random"):
-            weight.copy_(manifold.random(*weight.shape, dtype=weight.dtype, device=weight.device))
-        else:
+        placement: dict[str, Any] = {"dtype": weight.dtype, "device": weight.device}
+        if isinstance(manifold, PoincareBall | Lorentz | geoopt.Lorentz | geoopt.Stereographic):
+            origin = manifold.origin(*weight.shape, **placement)
+            weight.copy_(
+                manifold.expmap(origin, manifold.proju(origin, _START_SPREAD * torch.randn_like(weight)))
+            )
+            return
+        try:
+            weight.copy_(manifold.random(*weight.shape, **placement))
+        except NotImplementedError:
             weight.copy_(manifold.projx(torch.randn_like(weight)))
 
     def forward(self, input: Tensor) -> Tensor:

@@ -7,9 +7,8 @@ row of ten spend more on their own set-up than on the row. Both cost several tim
 from collections.abc import Callable
 from typing import Any
 
-from numba import types
+from numba import extending, types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
 from manifolds._fused.simd import F64, I64, Builder, literal
 from manifolds._fused.trace import Extent, Graph, Symbol
@@ -18,6 +17,8 @@ from manifolds._fused.trace import Extent, Graph, Symbol
 LANES = 16
 ROW_LANES = 4
 
+# numba supplies an intrinsic's first argument, which type checkers cannot know.
+intrinsic: Any = extending.intrinsic
 Formula = Callable[..., tuple[Any, ...]]
 _PAIR = types.UniTuple(types.float64, 2)
 

@@ -6,6 +6,7 @@ import torch
 from manifolds._geoopt import geoopt
 from riemopt import (
     Euclidean,
+    Lorentz,
     ManifoldEmbedding,
     ManifoldParameter,
     PoincareBall,
@@ -18,6 +19,7 @@ TABLES = {
     "ball": lambda **options: ManifoldEmbedding(9, 4, **options),
     "sphere": lambda **options: ManifoldEmbedding(9, 4, Sphere(), **options),
     "stiefel": lambda **options: ManifoldEmbedding(9, (4, 2), Stiefel(), **options),
+    "lorentz": lambda **options: ManifoldEmbedding(9, 4, Lorentz(), **options),
     "flat": lambda **options: ManifoldEmbedding(9, 4, Euclidean(), **options),
     "geoopt ball": lambda **options: ManifoldEmbedding(9, 4, geoopt.PoincareBall(), **options),
     "geoopt lorentz": lambda **options: ManifoldEmbedding(9, 4, geoopt.Lorentz(), **options),

@@ -11,7 +11,7 @@ from ._matrix import MatrixGeometry, MatrixManifold, exponential
 from ._modes import is_eager_cpu
 from ._ops import Value
 from ._orthonormal import identity_like, nearest_orthonormal, q_factor
-from .base import Size, Tensor, Verdict, close, full_precision
+from .base import Size, Tensor, Verdict, check_dtype, close, full_precision
 
 # An optimiser's step is cut to this size: a retraction has all but reached its limit by then, and a
 # longer step would round the point itself away.
@@ -102,6 +102,7 @@ class FrameManifold(MatrixManifold):
     ) -> Tensor:
         """Uniformly distributed points."""
         noise = torch.randn(self._shape(size), dtype=dtype, device=device, generator=generator)
+        check_dtype(self, noise.dtype)
         return self._attach(self._uniform(q_factor(noise)).contiguous())
 
     def _uniform(self, frame: Tensor) -> Tensor:

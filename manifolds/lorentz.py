@@ -79,7 +79,6 @@ class _Pair(BallGeometry):
 @dataclass(frozen=True)
 class LorentzGeometry(VectorGeometry):
     k: Value
-    eps: Value
     # The |s|/√k at which an optimiser stops, and the longest gradient that it sees.
     step_limit: Value
     steepest: Value
@@ -95,13 +94,8 @@ class LorentzGeometry(VectorGeometry):
         return self.place(x).point()
 
     def proju(self, x: Value, u: Value) -> Value:
-        here, space = self.place(x), _space(u)
-        normal = ops.dot(here.s, u) - here.time * _time(u)
-        # Far out, removing a normal part that is only rounding would swamp the vector itself.
-        rounding = 8 * self.eps * here.time * ops.root(ops.dot(u, u))
-        ignored = ops.at_most(ops.at_least(normal, -rounding), rounding)
-        normal = normal - (ignored.detach() if isinstance(ignored, Tensor) else ignored)
-        return here.tangent(space + (normal / self.k) * here.s)
+        """Resets the time coordinate. Unlike the orthogonal projection, this never enlarges a vector much."""
+        return self.place(x).tangent(_space(u))
 
     def _raised(self, here: _Place, gradient: Value) -> Value:
         """The Riemannian gradient in the frame."""
@@ -211,7 +205,20 @@ class Lorentz(CurvedManifold):
         dtype = torch.promote_types(x.dtype, torch.float32)
         # `steepest` bounds one coordinate, so it leaves room for a sum over a million of them.
         limits = 1 / (1 - step_limit(dtype)), saturation(dtype) / 1e3
-        return LorentzGeometry(self._constant_for(x), torch.finfo(dtype).eps, *limits)
+        return LorentzGeometry(self._constant_for(x), *limits)
+
+    def proju(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
+        """The part of `u` that is tangent at `x`, under the Minkowski product."""
+
+        def project(g: LorentzGeometry, wide_x: Tensor, wide_u: Tensor) -> Tensor:
+            here, eps = g.place(wide_x), max(torch.finfo(part.dtype).eps for part in (x, u))
+            normal = ops.dot(here.s, wide_u) - here.time * _time(wide_u)
+            # Far out, removing a normal part that is only rounding would swamp the vector itself.
+            rounding = 8 * eps * here.time * torch.linalg.vector_norm(wide_u.detach(), dim=-1, keepdim=True)
+            normal = normal - normal.clamp(-rounding, rounding).detach()
+            return here.tangent(_space(wide_u) + (normal / g.k) * here.s)
+
+        return self._evaluate(project, x, u, dim=dim)
 
     def egrad2rgrad(self, x: Tensor, u: Tensor, *, dim: int = -1) -> Tensor:
         """The Riemannian gradient, from the gradient `u` that autograd gives."""

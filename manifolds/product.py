@@ -72,6 +72,12 @@ class ProductGeometry(Geometry):
     def outward(self, x: Tensor) -> Tensor | None:
         return self.manifold._outward(x)
 
+    def retr(self, x: Tensor, u: Tensor) -> Tensor:
+        return self._map("retr", x, u)
+
+    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
+        return self._map("transp", x, y, v)
+
     def move(self, x: Tensor, u: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
         moves = [g.move(x, u, rest) for g, x, u, *rest in self._each(x, u, *vectors)]
         y, *carried = self.manifold._join_each([(y, *rest) for y, rest in moves])

@@ -1,5 +1,6 @@
 """Symmetric positive definite matrices."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from . import _ops as ops
 from ._geometry import saturation, wide_dtype
 from ._matrix import MatrixGeometry, MatrixManifold, exponential, symmetric_part
 from ._modes import is_eager_cpu
+from ._orthonormal import identity_like
 from ._spectral import Logarithm, spectrum
 from .base import Size, Tensor, Verdict, full_precision
 
@@ -23,6 +25,8 @@ _LONGEST_STEP = 8.0
 def _factor(x: Tensor) -> Tensor:
     """The L of X = LLᵀ; NaN where X is not positive definite."""
     factor, failed = torch.linalg.cholesky_ex(symmetric_part(x))
+    if is_eager_cpu(x) and not failed.any():
+        return factor
     return torch.where(failed[..., None, None] == 0, factor, math.nan)
 
 
@@ -41,6 +45,15 @@ def _whiten(factor: Tensor, u: Tensor) -> Tensor:
 
 def _colour(factor: Tensor, w: Tensor) -> Tensor:
     return symmetric_part(factor @ w @ factor.mT)
+
+
+def _shortened(w: Tensor) -> Tensor:
+    if is_eager_cpu(w) and torch.linalg.vector_norm(w.detach()).item() <= _LONGEST_STEP:
+        return w
+    w = ops.shrink(ops.peak(w, 2), _LONGEST_STEP) * w
+    # The fourth root of tr W⁴ bounds the largest eigenvalue, and hardly grows with the size.
+    square = w @ w
+    return ops.shrink(ops.root(ops.root(ops.dot(square, square, 2))), _LONGEST_STEP) * w
 
 
 def _diagonal(x: Tensor) -> Tensor:
@@ -76,19 +89,20 @@ class SPDGeometry(MatrixGeometry):
     def proju(self, x: Tensor, u: Tensor) -> Tensor:
         return symmetric_part(torch.broadcast_tensors(x, u)[1])
 
-    def gradient(self, x: Tensor, gradient: Tensor) -> Tensor:
-        return _colour(symmetric_part(x), gradient)
-
-    def egrad2rgrad(self, x: Tensor, gradient: Tensor) -> Tensor:
+    def gradient(self, x: Tensor, gradient: Tensor, steepest: float | None = None) -> Tensor:
+        """XGX. Going through the frame loses precision as the condition number, and not as its square."""
         factor = _factor(x)
         w = _colour(factor.mT, gradient)
-        return _colour(factor, ops.shrink(ops.peak(w, 2), saturation(self.dtype) / x.shape[-1]) * w)
+        return _colour(factor, w if steepest is None else ops.shrink(ops.peak(w, 2), steepest) * w)
+
+    def egrad2rgrad(self, x: Tensor, gradient: Tensor) -> Tensor:
+        return self.gradient(x, gradient, saturation(self.dtype) / x.shape[-1])
 
     def tangent_noise(self, x: Tensor, noise: Tensor) -> Tensor:
         return _colour(_factor(x), noise)
 
     def outward(self, x: Tensor) -> Tensor:
-        return -self.logmap(x, torch.eye(x.shape[-1], dtype=x.dtype, device=x.device))
+        return -self.logmap(x, identity_like(x))
 
     def flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
         factor = _factor(x)
@@ -100,15 +114,28 @@ class SPDGeometry(MatrixGeometry):
         return self.move(x, u, [])[0]
 
     def move(self, x: Tensor, u: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        y, carry = self.carrier(x, u)
+        return y, [carry(v) for v in vectors]
+
+    def carrier(self, x: Tensor, u: Tensor) -> tuple[Tensor, Callable[[Tensor], Tensor]]:
+        """The end of a step, and the transport to it."""
         factor = _factor(x)
         w = _whiten(factor, u)
-        w = ops.shrink(ops.peak(w, 2), _LONGEST_STEP) * w
-        # The fourth root of tr W⁴ bounds the largest eigenvalue, and hardly grows with the size.
-        square = w @ w
-        w = ops.shrink(ops.root(ops.root(ops.dot(square, square, 2))), _LONGEST_STEP) * w
-        frame = self._in_range(x, factor @ exponential(0.5 * w))
+        frame = self._in_range(x, factor @ exponential(0.5 * _shortened(w)))
         y = self._resolvable(symmetric_part(frame @ frame.mT))
-        return y, [_colour(frame, _whiten(factor, v)) for v in vectors]
+        return y, functools.partial(
+            _colour, torch.linalg.solve_triangular(factor, frame, upper=False, left=False)
+        )
+
+    def frame(self, x: Tensor) -> Callable[[Tensor], Tensor]:
+        """The map from tangent vectors to orthonormal coordinates."""
+        inverse = _divide(_factor(x), identity_like(x))
+        return lambda u: inverse @ u @ inverse.mT
+
+    def bending(self, x: Tensor, gradient: Tensor) -> Callable[[Tensor], Tensor]:
+        """What the connection adds to a Euclidean Hessian-vector product."""
+        inverse, gradient = torch.cholesky_inverse(_factor(x)), symmetric_part(gradient)
+        return lambda v: inverse @ v @ gradient
 
     def _in_range(self, x: Tensor, frame: Tensor) -> Tensor:
         """Scale the rows so that the diagonal stays far from overflow and underflow, or gets no nearer."""
@@ -117,9 +144,13 @@ class SPDGeometry(MatrixGeometry):
         return frame * (after.clamp(before.clamp_max(1 / bound), before.clamp_min(bound)) / after).sqrt()
 
     def _resolvable(self, y: Tensor) -> Tensor:
-        """Add to the diagonal if rounding could otherwise make the matrix singular."""
-        margin = (32 * y.shape[-1] ** 0.5 * torch.finfo(self.dtype).eps * _diagonal(y)).diag_embed()
-        return torch.where(_is_definite(y - margin), y, y + margin)
+        """Add to the diagonal as far as is needed for rounding not to make the matrix singular."""
+        floor, diagonal = 32 * y.shape[-1] ** 0.5 * torch.finfo(self.dtype).eps, _diagonal(y.detach())
+        if is_eager_cpu(y) and not torch.linalg.cholesky_ex(y - floor * diagonal.diag_embed()).info.any():
+            return y
+        scale = diagonal.rsqrt()[..., None]
+        least = spectrum(scale * y * scale.mT)[0][..., 0, :]
+        return y + ((floor - least).clamp_min(0) * diagonal).diag_embed()
 
     def _between(self, x: Tensor, y: Tensor) -> tuple[Tensor, Logarithm]:
         """L, and the logarithm of L⁻¹YL⁻ᵀ."""

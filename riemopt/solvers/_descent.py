@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
+from ._block import Tensor
 from ._line_search import Line, Trial
 from ._problem import Evaluation
-from ._space import Tensor
 
 _SUFFICIENT_DECREASE = 1e-4
 
@@ -77,7 +77,7 @@ class LBFGS(_Descent):
 
     def propose(self, here: Evaluation, step: Trial) -> tuple[Tensor, float] | None:
         space, there = here.space, step.there
-        carried = space.transport(here.x, there.x, torch.cat([*self.pairs, here.gradient[None]]))
+        carried = there.carry(torch.cat([*self.pairs, here.gradient[None]]))
         change = there.gradient - carried[-1]
         size, self.pairs = space.norm(there.x, change), [carried[:-1]]
         if size and self.length:
@@ -90,7 +90,7 @@ class LBFGS(_Descent):
         if not self.cosines:
             return None
         basis = torch.cat([*self.pairs, there.gradient[None] / there.gradient_norm])
-        gram = space.gram(there.x, basis, basis[[*range(1, len(basis), 2), -1]])
+        gram = space.gram(there.x, basis, torch.cat([basis[1::2], basis[-1:]]))
         weights = self._weights(gram.cpu().double().numpy()) * there.gradient_norm
         return torch.from_numpy(weights).to(basis) @ basis, 1.0
 
@@ -121,7 +121,7 @@ class ConjugateGradient(_Descent):
         if not step.slope > before:
             return None
         unit, norm = there.gradient / there.gradient_norm, there.gradient_norm
-        overlap = space.inner(there.x, unit, space.transport(here.x, there.x, here.gradient))
+        overlap = space.inner(there.x, unit, there.carry(here.gradient))
         # The direction is divided by the gradient's norm, which keeps every product in range.
         beta = max(0.0, min(norm - overlap, norm)) / (step.slope - before)
         slope = beta * step.slope - norm

@@ -3,8 +3,8 @@
 import math
 from typing import NamedTuple
 
+from ._block import Tensor
 from ._problem import Evaluation
-from ._space import Tensor
 
 _MOST_TRIALS = 60
 
@@ -25,22 +25,19 @@ class Line:
 
     def __init__(self, here: Evaluation, direction: Tensor) -> None:
         self.here, self.direction = here, direction
-        self.origin = Trial(
-            0.0, here.loss, here.space.inner(here.x, here.gradient, direction), here, direction
-        )
+        self.origin = Trial(0.0, here.loss, here.slope(direction), here, direction)
         # Whether the last step that was too long was so for leaving the finite numbers.
         self.blocked = False
 
     def at(self, size: float, ceiling: float = math.inf) -> Trial:
         """The slope is only worked out where the loss is below `ceiling`."""
-        here, space = self.here, self.here.space
-        there = here.problem.step(here, size * self.direction)
+        there = self.here.problem.step(self.here, size * self.direction)
         if not -math.inf < there.loss <= ceiling:
             return Trial(
                 size, there.loss if math.isfinite(there.loss) else math.nan, math.nan, there, self.direction
             )
-        carried = space.transport(here.x, there.x, self.direction)
-        slope = space.inner(there.x, there.gradient, carried)
+        carried = there.carry(self.direction)
+        slope = there.slope(carried)
         if not math.isfinite(slope):
             return Trial(size, math.nan, math.nan, there, carried)
         return Trial(size, there.loss, slope, there, carried)

@@ -7,10 +7,11 @@ import torch
 
 from manifolds._groups import ManifoldOptimizer, check_number
 
+from ._block import Tensor
 from ._descent import LBFGS, ConjugateGradient, Method
 from ._problem import Evaluation, Oracle, Problem, check_loss
 from ._run import Run
-from ._space import Space, Tensor
+from ._space import Space
 from ._trust_region import TrustRegion
 
 if TYPE_CHECKING:

@@ -9,9 +9,10 @@ import torch
 
 from manifolds._groups import Group, ManifoldOptimizer, check_number
 
+from ._block import Tensor
 from ._line_search import Line, Trial
 from ._problem import Evaluation, Problem, check_loss
-from ._space import Space, Tensor
+from ._space import Space
 
 _CG_METHODS = ("steepest", "constant", "fr", "fletcher-reeves", "pr", "polak-ribiere")
 _SEARCH_OPTIONS = {"c1": 1e-4, "c2": 0.9, "amax": math.inf, "amin": 0.0, "alpha0": 1.0}
@@ -208,7 +209,7 @@ class RiemannianLineSearch(ManifoldOptimizer):
     def _remember(self, line: Line, found: Trial) -> None:
         here, space = line.here, line.here.space
         self.param_groups[0].update(old_phi0=here.loss, old_derphi0=line.origin.slope)
-        carried = space.transport(here.x, found.there.x, here.gradient)
+        carried = found.there.carry(here.gradient) if found.size else here.gradient
         # After a failure, the next step starts afresh along the gradient.
         vectors = here.gradient, line.direction, found.carried * bool(found.size), carried
         for p, manifold, x, *parts in zip(

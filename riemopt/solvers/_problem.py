@@ -7,7 +7,8 @@ from typing import Any
 
 import torch
 
-from ._space import Point, Space, Tensor
+from ._block import Linear, Tensor
+from ._space import Point, Space
 
 # The loss at the parameters' present values, and a function that gives its Euclidean gradients.
 Oracle = Callable[[], tuple[float, Callable[[], Sequence[Tensor | None]]]]
@@ -35,9 +36,12 @@ class Problem:
     def step(self, here: "Evaluation", step: Tensor) -> "Evaluation":
         """The loss after retracting along `step`; NaN where a factorisation fails."""
         try:
-            return self.evaluate(self.space.retract(here.x, step))
+            y, carry = self.space.retract(here.x, step)
+            there = self.evaluate(y)
         except torch.linalg.LinAlgError:
             return Evaluation(self, here.x, math.nan, lambda: [None] * len(here.x))
+        there.carry = carry
+        return there
 
     def evaluate(self, x: Point) -> "Evaluation":
         self.space.write(x)
@@ -53,6 +57,8 @@ class Evaluation:
     ) -> None:
         self.problem, self.space, self.x, self.loss = problem, problem.space, x, loss
         self._differentiate = differentiate
+        # Transport along the step that led here.
+        self.carry: Linear = lambda vectors: vectors
 
     @cached_property
     def _attached(self) -> list[Tensor]:
@@ -70,6 +76,10 @@ class Evaluation:
     def gradient(self) -> Tensor:
         # The second projection removes what rounding left of a large normal part.
         return self.space.project(self.x, self.space.riemannian(self.x, self.euclidean))
+
+    def slope(self, vector: Tensor) -> float:
+        """The derivative of the loss along a tangent vector."""
+        return self.space.inner(self.x, self.gradient, vector)
 
     @cached_property
     def gradient_norm(self) -> float:
@@ -91,13 +101,16 @@ class Evaluation:
 
     def hessian(self) -> Callable[[Tensor], Tensor]:
         """The product with the Riemannian Hessian, for as long as the parameters are not written."""
-        space, bend = self.space, self.space.connection(self.x, self.euclidean)
+        space = self.space
+        bendings = [
+            block.bending(*at) for block, *at in zip(space.blocks, self.x, self.euclidean, strict=True)
+        ]
         curved = [i for i, gradient in enumerate(self._attached) if gradient.requires_grad]
 
         def product(vector: Tensor) -> Tensor:
             self.problem.products += 1
             parts = space.unpack(vector)
-            total = bend(parts)
+            total = [torch.zeros_like(v) if f is None else f(v) for f, v in zip(bendings, parts, strict=True)]
             if curved:
                 outputs, along = [self._attached[i] for i in curved], [parts[i] for i in curved]
                 second = torch.autograd.grad(

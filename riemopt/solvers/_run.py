@@ -44,7 +44,7 @@ class Run:
             there = self.method.advance(here)
             if there is not None:
                 self.iterations += 1
-                if there.loss < self.best.loss - there.noise or there.gradient_norm < self.best.gradient_norm:
+                if self._improves(there):
                     self.best = there
                 try:
                     if observe is not None:
@@ -61,6 +61,18 @@ class Run:
             here = there
         self.best = here
         return Stop.TOLERANCE if gtol else Stop.PRECISION
+
+    def _improves(self, there: Evaluation) -> bool:
+        best, space = self.best, self.space
+        if there.gradient_norm < best.gradient_norm:
+            return True
+        if not there.loss < best.loss - there.noise:
+            return False
+        # A far steeper point within half the digits of this one owes its lower loss to rounding.
+        steeper = there.gradient_norm > 10 * best.gradient_norm
+        return not (
+            steeper and is_negligible(best, (space.pack(there.x) - space.pack(best.x)) * space.eps**0.5)
+        )
 
     def _is_flat(self, here: Evaluation) -> bool:
         """Whether the gradient is only rounding, or too small to show in the loss over the point's size."""
@@ -89,13 +101,11 @@ class Run:
         return here.problem.step(here, here.gradient / here.gradient.abs().max() * (-fraction * _size(here)))
 
     def _found_more_noise(self) -> bool:
-        """Measure the loss's own rounding, once: cancellation inside it may be what hid the way down."""
+        """Measure the loss's own rounding: cancellation inside it may be what hid the way down."""
         here, eps = self.best, self.space.eps
-        if here.problem.noise:
-            return False
         changes = [abs(self._probe(roundings * eps).loss - here.loss) for roundings in (5, 11, 23)]
         noise = 4 * max(changes) if math.isfinite(sum(changes)) else 0.0
-        if not here.noise < noise <= eps**0.5 * max(abs(here.loss), abs(self.start.loss)):
+        if not 2 * here.noise < noise <= eps**0.5 * max(abs(here.loss), abs(self.start.loss)):
             return False
         here.problem.noise, self.recorded = noise, self.iterations
         return True

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import torch
 
+from ._block import Tensor
 from ._descent import Method
 from ._line_search import is_negligible
 from ._problem import Evaluation
-from ._space import Tensor
 
 _MOST_TRIALS = 60
 # A leg is kept only if it starts this much further out, squared, than the last one that was.

@@ -28,7 +28,10 @@ def subspace(manifold=None, dtype=torch.float64):
     values, vectors = torch.linalg.eigh(a)
     x, top = parameter(manifold or riemopt.Grassmann(), 20, 3, dtype=dtype), vectors[:, -3:]
     return Problem(
-        x, lambda: -(x.conj() * (a @ x)).sum().real, -values[-3:].sum().item(), lambda: x @ x.mH - top @ top.mH
+        x,
+        lambda: -(x.conj() * (a @ x)).sum().real,
+        -values[-3:].sum().item(),
+        lambda: x @ x.mH - top @ top.mH,
     )
 
 
@@ -39,7 +42,9 @@ def procrustes(dtype=torch.float64):
     u, _, vh = torch.linalg.svd(a.T @ b)
     best = u * torch.tensor([1, 1, 1, -1]) @ vh
     x = parameter(riemopt.SpecialOrthogonal(), 4, 4, dtype=dtype)
-    return Problem(x, lambda: (a @ x - b).square().sum(), (a @ best - b).square().sum().item(), lambda: x - best)
+    return Problem(
+        x, lambda: (a @ x - b).square().sum(), (a @ best - b).square().sum().item(), lambda: x - best
+    )
 
 
 def spd_mean(dtype=torch.float64):

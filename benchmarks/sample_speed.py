@@ -57,17 +57,21 @@ def measure(model, contender, seed):
             [sys.executable, "-W", "ignore", "-m", "benchmarks._sample_runs", *arguments], check=True
         )
         with np.load(path) as run:
-            return float(run["seconds"]), least_ess(run["values"])
+            seconds, ess = float(run["seconds"]), least_ess(run["values"])
+    print(f"  seed {seed}: {contender} took {seconds:.2f} s for an ESS of {ess:.0f}", file=sys.stderr)
+    return seconds, ess
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("comparisons", nargs="*", help=f"any of {', '.join(COMPARISONS)}; all by default")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--seed", type=int, default=0, help="that of the first repeat")
     arguments = parser.parse_args()
     for name in arguments.comparisons or COMPARISONS:
         model, contenders = COMPARISONS[name]
-        rounds = [[measure(model, c, seed) for c in contenders] for seed in range(arguments.repeats)]
+        seeds = range(arguments.seed, arguments.seed + arguments.repeats)
+        rounds = [[measure(model, contender, seed) for contender in contenders] for seed in seeds]
         rates = [
             statistics.median(ess / seconds for seconds, ess in runs) for runs in zip(*rounds, strict=True)
         ]

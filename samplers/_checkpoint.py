@@ -56,5 +56,6 @@ class Checkpoint:
 
     def refusal(self, difference: str) -> ValueError:
         return ValueError(
-            f"the checkpoint {self.path} belongs to another run: {difference}. Choose another path, or delete it"
+            f"the checkpoint {self.path} belongs to another run: {difference}. "
+            "Choose another path, or delete it"
         )

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class VectorisedDensity:
         except Exception as error:  # a fault of the density itself is raised again by the loop
             self.path, self.reason = "looped", f"torch.vmap refused it ({_first_sentence(error)})"
             self._plain = self._looped
-        self._evaluate = self._plain
+        self._evaluate: Batched = self._plain
 
     def __call__(self, x: Sequence[Tensor]) -> State:
         try:
@@ -45,26 +45,30 @@ class VectorisedDensity:
 
     def speed_up(self, here: Sequence[Tensor], elsewhere: Sequence[Tensor]) -> None:
         """Record the density `here`, and use the recording if it is right `elsewhere` too."""
-        if self._varies(here) or self.path != "vectorised":
+        self._look_for_randomness(here)
+        if self.path != "vectorised":
             return
         try:
             replay = record(self._vectorised, here)
-            faithful = all(agree(replay(*x), self._vectorised(*x)) for x in (elsewhere, here))
+            faithful = all(self._is_faithful(replay, x) for x in (elsewhere, here) * 2)
         except Exception as error:
             self.reason = f"it could not be traced ({_first_sentence(error)})"
             return
         if faithful:
             self.path, self._evaluate = "traced", replay
         else:
-            self.reason = "it does work outside PyTorch, which tracing would freeze"
+            self.reason = "it does work outside PyTorch, or keeps state, which tracing would freeze"
 
     def audit(self, state: State) -> bool:
-        """Whether the user's own function still gives `state`. If not, tracing ends for good."""
-        if self.is_random or agree([state.log_prob, *state.grad], self._plain(*state.x)):
+        """Whether the user's own function still gives what is being used. If not, tracing ends for good."""
+        if self.is_random:
+            if self.path != "traced" or self._is_faithful(self._evaluate, state.x):
+                return True
+        elif agree([state.log_prob, *state.grad], self._plain(*state.x)):
             return True
         self.reason = "its value at a point changed during the run"
         self.path, self._evaluate = "vectorised" if self.path == "traced" else self.path, self._plain
-        self._varies(state.x)
+        self._look_for_randomness(state.x)
         return False
 
     def complaint(self, x: Sequence[Tensor]) -> str | None:
@@ -75,11 +79,15 @@ class VectorisedDensity:
             return " ".join(str(error).split())[:300]
         return None
 
-    def _varies(self, x: Sequence[Tensor]) -> bool:
+    def _look_for_randomness(self, x: Sequence[Tensor]) -> None:
         first = self._plain(*x)
-        if not all(agree(first, self._plain(*x)) for _ in range(_REPEATS - 1)):
-            self.is_random, self.reason = True, "it is random: two calls at one point disagree"
-        return self.is_random
+        self.is_random |= not all(agree(first, self._plain(*x)) for _ in range(_REPEATS - 1))
+
+    def _is_faithful(self, replay: Batched, x: Sequence[Tensor]) -> bool:
+        """A recording repeats PyTorch's random draws, so the two are compared on the same ones."""
+        with borrowed_generator(self.model.device):
+            replayed = replay(*x)
+        return agree(replayed, self._vectorised(*x))
 
     def _vectorised(self, *x: Tensor) -> list[Tensor]:
         return _with_gradient(torch.vmap(self.model.log_density, randomness="different"), x)
@@ -93,20 +101,24 @@ class VectorisedDensity:
         return by_chain(one_chain, x, [x[0].new_empty(len(x[0]), dtype=self.model.dtype), *x])
 
 
-def _with_gradient(function: Batched, x: Sequence[Tensor]) -> list[Tensor]:
+def _with_gradient(function: Callable[..., Tensor], x: Sequence[Tensor]) -> list[Tensor]:
     leaves = [block.detach().requires_grad_() for block in x]
     with torch.enable_grad(), _unvalidated():
         value = function(*leaves)
-        assert isinstance(value, Tensor)
         if not value.requires_grad:  # a branch that returns a constant
             return [value, *map(torch.zeros_like, x)]
         grads = torch.autograd.grad(value.sum(), leaves, materialize_grads=True)
     return [value.detach(), *(grad.contiguous() for grad in grads)]
 
 
+def borrowed_generator(device: torch.device) -> contextlib.AbstractContextManager[None]:
+    """A context after which PyTorch's global generator is as it was."""
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 @contextlib.contextmanager
 def _unvalidated() -> Iterator[None]:
-    """Validation branches on values, which `vmap` cannot, and raises on a proposal that should be rejected."""
+    """Validation branches on values, which `vmap` cannot, and raises where a sampler must reject."""
     before = Distribution._validate_args
     Distribution.set_default_validate_args(False)
     try:

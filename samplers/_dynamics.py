@@ -47,7 +47,7 @@ class _PublicGeometry(ProtocolGeometry):
         return _survive(lambda x, gradient: [convert(x, gradient)], [x, gradient], [x])[0]
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        inner, per_point = super().inner, x.real[(..., *[slice(1)] * self.ndim)]
+        inner, per_point = super().inner, x.real.new_empty(*x.shape[: x.ndim - self.ndim], *[1] * self.ndim)
         return _survive(lambda x, u, v: [inner(x, u, v)], [x, u, v], [per_point])[0]
 
 
@@ -143,10 +143,9 @@ class Dynamics:
         """The Riemannian gradient."""
         return self.geometry.egrad2rgrad(x, grad)
 
-    def square(self, x: Tensor, u: Tensor) -> Tensor:
-        """Each chain's squared length of the part of `u` that is tangent at `x`."""
-        u = self.geometry.proju(x, u)
-        return _per_chain(self.geometry.inner(x, u, u))
+    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
+        """Each chain's inner product of the parts of `u` and `v` that are tangent at `x`."""
+        return _per_chain(self.geometry.inner(x, self.geometry.proju(x, u), self.geometry.proju(x, v)))
 
     def bounce(self, x: Tensor, v: Tensor) -> Tensor:
         """The velocity with which a chain leaves `x` again, after a move at velocity `v` was rejected."""

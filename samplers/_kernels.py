@@ -14,7 +14,8 @@ from manifolds._geometry import Geometry
 
 from ._integrators import Formula
 
-_kernels: dict[Any, Kernel] = {}
+# By kind of point, and then by formula and by which of its numbers differ from point to point.
+_kernels: dict[Any, dict[Any, Kernel]] = {}
 
 
 class FusedFormulas:
@@ -25,32 +26,38 @@ class FusedFormulas:
         self.point = tuple(x.shape[x.ndim - geometry.ndim :])
         self.size = math.prod(self.point)
         kind, self.constants = split_constants(geometry)
-        self.key = kind, x.dtype, self.point
+        self.kernels = _kernels.setdefault((kind, x.dtype, self.point), {})
 
     def __call__(
         self, formula: Formula, points: Sequence[Tensor], numbers: Sequence[Any], out: Sequence[Tensor] | None
     ) -> list[Tensor]:
         """The formula's vectors, then its per-point numbers in shape `(chains,)` or `(chains, points)`."""
         tensors = [tensor.contiguous() for tensor in points]
-        x, constants, per_point = tensors[0], [*self.constants], []
+        x, constants, per_point = tensors[0], self.constants.copy(), []
         count, chains = x.numel() // self.size, x.shape[0]
         for number in numbers:
-            per_point.append(isinstance(number, Tensor))
-            if not per_point[-1]:
+            varies = type(number) is not float and isinstance(number, Tensor)
+            per_point.append(varies)
+            if not varies:
                 constants.append(number)
             elif number.numel() == count and number.dtype is self.dtype:
                 tensors.append(number.contiguous())
             else:
                 shape = *x.shape[: x.ndim - len(self.point)], *[1] * len(self.point)
                 tensors.append(number.to(self.dtype).expand(shape).contiguous())
-        key = formula, self.key, *per_point
-        kernel = _kernels.get(key) or _kernels.setdefault(key, self._compile(formula, len(points), per_point))
-        in_place = out is not None and all(tensor.is_contiguous() for tensor in out)
-        results = [*out] if out and in_place else [torch.empty_like(x) for _ in range(formula.vectors)]
+        key = formula, *per_point
+        if key not in self.kernels:
+            self.kernels[key] = self._compile(formula, len(points), per_point)
+        if out is not None and all(tensor.is_contiguous() for tensor in out):
+            self.kernels[key](count, [*tensors, *out], constants)
+            return [*out]
+        first = len(tensors)
+        for _ in range(formula.vectors):
+            tensors.append(torch.empty_like(x))
         for _ in range(formula.scalars):
-            results.append(x.new_empty(chains if count == chains else (chains, count // chains)))
-        kernel(count, tensors + results, constants)
-        return results if out is None or in_place else [a.copy_(b) for a, b in zip(out, results, strict=True)]
+            tensors.append(x.new_empty(chains if count == chains else (chains, count // chains)))
+        self.kernels[key](count, tensors, constants)
+        return tensors[first:] if out is None else list(map(Tensor.copy_, out, tensors[first:]))
 
     def _compile(self, formula: Formula, n_points: int, per_point: list[bool]) -> Kernel:
         vector, scalar = Operand(self.dtype, self.point), Operand(self.dtype)

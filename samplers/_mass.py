@@ -19,7 +19,7 @@ from ._dynamics import Dynamics
 
 # Where gradients hardly vary, a scale may exceed the spread seen so far by at most this factor. On a
 # curved manifold a longer step would only wind round it.
-_FLAT_REACH, _CURVED_REACH = 10.0, 2.0
+_FLAT_REACH, _CURVED_REACH = 10.0, 1.0
 _RIDGE = 1e-3
 
 
@@ -63,7 +63,8 @@ def point_scales(
     moments: Moments, manifold: Any, x: Tensor, generator: torch.Generator, old: Tensor
 ) -> Tensor:
     """One scale for each point of a curved block, or each coordinate of the flat one."""
-    variances, reach = moments.squares / moments.degrees_of_freedom, _FLAT_REACH**2
+    variances = moments.squares / moments.degrees_of_freedom
+    reach: float | Tensor = _FLAT_REACH**2
     if manifold.ndim:
         axes = tuple(range(-manifold.ndim, 0))
         variances = variances.sum(axes, keepdim=True)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._methods import completed
 from ._model import Model
 from ._settings import Settings
 from ._transitions import State, total
@@ -88,7 +89,7 @@ class Recorder:
         blocks = [torch.stack(series, 1) for series in zip(*positions, strict=True)]
         values, jacobians = torch.vmap(torch.vmap(self.model.constrain))(*blocks)
         columns = {key: _column([entry[key] for entry in stats], log_prob) for key in stats[0]}
-        self.append(values, log_prob - total(jacobians) if jacobians else log_prob, columns)
+        self.append(values, log_prob - total(jacobians) if jacobians else log_prob, completed(columns))
 
     def append(self, draws: dict[str, Tensor], log_probs: Tensor, stats: dict[str, Tensor]) -> None:
         span = slice(self.count, self.count + log_probs.shape[1])

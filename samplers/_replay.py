@@ -18,7 +18,12 @@ aten = torch.ops.aten
 Function = Callable[..., Sequence[Tensor]]
 
 _READS_ONLY_SHAPE = {aten.ones_like, aten.zeros_like, aten.full_like, aten.new_zeros, aten.new_ones}
-_ARITHMETIC = {aten.add, aten.sub, aten.mul, aten.div}
+_ARITHMETIC = {aten.add: torch.add, aten.sub: torch.sub, aten.mul: torch.mul, aten.div: torch.div}
+# These take the same arguments as the operators do, and parse them faster.
+_QUICKER = {packet.Tensor: function for packet, function in _ARITHMETIC.items()} | {
+    aten.sum.dim_IntList: torch.sum,
+    aten.pow.Tensor_Scalar: torch.pow,
+}
 
 
 class NotReplayableError(RuntimeError):
@@ -106,7 +111,7 @@ class _Program:
             return
         operation, args = _wrap_number(operation, args, result)
         spelled = [*map(self._spell, args), *(f"{key}={self._spell(item)}" for key, item in kwargs.items())]
-        source = f"{self._spell(operation._op)}({', '.join(spelled)})"
+        source = f"{self._spell(_QUICKER.get(operation, operation._op))}({', '.join(spelled)})"
         name = f"v{self.arity + len(self.lines)}"
         if isinstance(result, list | tuple):
             names = [f"{name}_{i}" for i in range(len(result))]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from manifolds import Manifold
+from manifolds._compat import native
 from manifolds._groups import check_number
 
 
@@ -48,10 +49,16 @@ def check_samplable(manifold: Any, name: str) -> None:
             f"{name} lies on {type(manifold).__name__} ({manifold}), which cannot be sampled exactly because "
             f"it has no {' and no '.join(missing)}; use one of riemopt's manifolds, or define what is missing"
         )
+    for factor in getattr(manifold, "manifolds", ()):
+        check_samplable(native(factor), f"a factor of {name}")
 
 
 def check_noise(manifold: Any, x: Tensor, name: str) -> None:
     """Refuse the default `random_tangent` under a metric that is not that of the surrounding space."""
+    if factors := getattr(manifold, "manifolds", ()):
+        for i, factor in enumerate(factors):
+            check_noise(native(factor), manifold.take_submanifold_value(x, i), f"a factor of {name}")
+        return
     if getattr(type(manifold), "random_tangent", None) is not Manifold.random_tangent or not x.numel():
         return
     generator = torch.Generator(x.device).manual_seed(0)

@@ -14,19 +14,21 @@ from tqdm.auto import tqdm
 
 from ._checkpoint import Checkpoint
 from ._density import VectorisedDensity
-from ._methods import Hamiltonian, Method, NoUTurn, Unadjusted
+from ._langevin_methods import Unadjusted
+from ._methods import Hamiltonian, Method, NoUTurn, diverged
 from ._model import Model
 from ._recorder import Recorder
 from ._settings import Settings
-from ._starts import disperse, explain_stuck, fault_of
+from ._starts import disperse, explain_stuck, fault_of, too_coarse
 from ._transitions import State, finite_chains, select, total, where_chains
 from ._warmup import Tuning, blocks_of
 from .trace import SamplingWarning, Trace
 
-# Iterations between checks of the traced density against the user's own.
-_AUDIT_EVERY = 100
+# Iterations between checks of the traced density against the user's own: at first, and after 1,000.
+_AUDIT_EVERY, _LATE_AUDIT_EVERY = 100, 300
 # The most numbers that may pile up between two flushes.
 _PENDING_LIMIT = 1 << 21
+_UNBOUNDED = 1e15
 
 
 class Run:
@@ -73,14 +75,17 @@ class Run:
             self.method = Unadjusted(settings, *tools, is_random=self.density.is_random)
         self.tuning = Tuning(model, self.method, self.state)
         self.anchor = self.state.x
+        notes = []
+        if self.density.is_random:
+            notes.append(
+                f"log_prob is random, so it is sampled by a slower path: {settings.method}, which takes "
+                "many short steps and has no Metropolis test."
+            )
         if self.density.path != "traced":
             how = "one chain at a time" if self.density.path == "looped" else "without tracing"
-            approximate = f" The method is {settings.method}, which has no Metropolis test."
-            self._say(
-                "path",
-                f"log_prob runs by a slower path, {how}, because {self.density.reason}."
-                + (approximate if self.density.is_random else ""),
-            )
+            notes.append(f"log_prob runs by a slower path, {how}, because {self.density.reason}.")
+        if notes:
+            self._say("path", " ".join(notes))
 
     def begin(self, checkpoint: Checkpoint | None) -> None:
         """Find the first step sizes. Writing at once finds a bad path early, and records the seed."""
@@ -89,7 +94,7 @@ class Run:
             checkpoint.write(self.trace(), self.state_dict())
 
     def finish(self, checkpoint: Checkpoint | None, progress: bool) -> None:
-        settings, warmup = self.settings, self.settings.warmup
+        warmup = self.settings.warmup
         label = "warm-up" if self.done < warmup else "sampling"
         with tqdm(desc=label, total=self.total, initial=self.done, disable=not progress) as bar:
             while self.done < self.total:
@@ -113,8 +118,22 @@ class Run:
                         divergences = int(self.recorder.stats["diverging"][:, : self.recorder.count].sum())
                         bar.set_postfix(divergences=divergences, refresh=False)
                 bar.update()
+
+    def report(self) -> None:
+        """Warn of faults that only the state of the run can show."""
+        settings = self.settings
+        scales = self.tuning.scales if settings.mass != "identity" and self.tuning.ends else None
         if settings.draws * settings.thin >= 10 and not self.moved.all():
             self._report_stuck()
+        elif scales and (coarse := too_coarse(self.model, self.state, scales, self.generator)):
+            warn(f"The posterior of {coarse} is too narrow for its dtype to resolve; use float64.")
+        quarters = self.recorder.log_probs.tensor_split(4, 1)
+        rising = settings.draws >= 20 and (quarters[3].amin(1) - quarters[0].amax(1)).min() > 100
+        if rising or self.state.log_prob.max() > _UNBOUNDED:
+            warn(
+                "log_prob kept rising after warm-up. Check that it is a log-density, which is the negative "
+                "of a loss; if it is, lengthen warm-up."
+            )
 
     def trace(self) -> Trace:
         self.recorder.flush()
@@ -126,7 +145,7 @@ class Run:
     def _record(self, stats: dict[str, Any]) -> None:
         if self.settings.thin > 1:
             # A divergence counts even when its draw is thinned away.
-            stats["diverging"] = self.diverged = self.diverged | stats["diverging"]
+            stats["diverging"] = self.diverged = self.diverged | diverged(stats)
             if (self.done - self.settings.warmup) % self.settings.thin:
                 return
             self.diverged = torch.zeros_like(self.diverged)
@@ -136,7 +155,8 @@ class Run:
     def _end_round(self) -> None:
         self.tuning.flush()
         self.recorder.flush()
-        if self.done % _AUDIT_EVERY and self.done != self.total:
+        on_schedule = self.done % (_AUDIT_EVERY if self.done <= 1000 else _LATE_AUDIT_EVERY) == 0
+        if not on_schedule and self.done != self.total:
             return
         x = self.state.x
         moved = total([(now != then).flatten(1).any(1) for now, then in zip(x, self.anchor, strict=True)])
@@ -151,10 +171,10 @@ class Run:
         if "support" not in self.said and (complaint := self.density.complaint([b[chain] for b in x])):
             self._say(
                 "support",
-                f"Chain {self.chains[chain]} has left the support of a distribution in log_prob, so the draws "
-                f"are wrong. Declare the parameter's range in constraints=. The complaint was: {complaint}",
+                f"Chain {self.chains[chain]} has left the support of a distribution in log_prob, so the "
+                f"draws are wrong. Declare the parameter's range in constraints=. In detail: {complaint}",
             )
-        if self.done % _AUDIT_EVERY == 0:
+        if on_schedule:
             # Rounding must not pile up on a manifold whose flow does not mend it.
             x = [where_chains(moved, m.projx(b), b) for m, b in zip(self.model.manifolds, x, strict=True)]
             mended = self.density(x)

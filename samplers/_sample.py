@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ._checkpoint import Checkpoint
+from ._density import borrowed_generator
 from ._distributed import world
 from ._model import Model
 from ._recorder import check_memory, kept_names
@@ -34,7 +35,7 @@ def sample(
     thin: int = 1,
     keep: str | Sequence[str] | None = None,
     disperse: float | None = None,
-    target_accept: float = 0.85,
+    target_accept: float = 0.9,
     mass: str = "auto",
     max_tree_depth: int = 10,
     step_size: float | Callable[[int], float] | None = None,
@@ -120,7 +121,7 @@ def sample(
         models = [Model(log_prob, start, constraints) for start in (init if per_chain else [init])]
         model, names = models[0], kept_names(models[0], keep)
         check_memory(model, names, settings, max_memory and check_positive("max_memory", max_memory))
-        with torch.random.fork_rng([model.device] if model.device.type == "cuda" else []):
+        with borrowed_generator(model.device):
             run = Run(model, _origin(models, own), settings, names, own)
             file = saved = None
             if checkpoint is not None:
@@ -137,6 +138,7 @@ def sample(
                 else:
                     run.begin(file)
                 run.finish(file, progress and processes.rank == 0)
+                run.report()
             except KeyboardInterrupt:
                 if saved and run.recorder.count < saved[0].n_draws:
                     raise

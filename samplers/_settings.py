@@ -13,7 +13,7 @@ from ._requirements import check_count, check_friction, check_positive
 
 METHODS = ("auto", "nuts", "rhmc", "rsgld", "sghmc")
 MASSES = ("auto", "diag", "dense", "identity")
-# Beyond this many flat coordinates a dense mass costs more, in work and in draws to estimate it, than it saves.
+# With more flat coordinates than this, a dense mass takes too many draws to estimate.
 _LARGEST_DENSE = 64
 
 
@@ -79,13 +79,13 @@ class Settings:
             chosen = dataclasses.replace(self, method="sghmc" if is_random else "rhmc")
         if is_random and chosen.is_exact:
             raise ValueError(
-                "log_prob is random (two calls at one point disagree), and a Metropolis test on random values "
-                "gives the wrong posterior. For minibatches use method='sghmc' or 'rsgld', without metropolis; "
-                "for dropout, call eval() on the module"
+                "log_prob is random (two calls at one point disagree), and a Metropolis test on random "
+                "values gives the wrong posterior. For minibatches use method='sghmc' or 'rsgld', without "
+                "metropolis; for dropout, call eval() on the module"
             )
         if self.mass != "auto":
             return chosen
-        dense = chosen.is_exact and 2 <= flat_size <= _LARGEST_DENSE
+        dense = not self.gradient_noise and 2 <= flat_size <= _LARGEST_DENSE
         mass = "identity" if self.step_size is not None else "dense" if dense else "diag"
         return dataclasses.replace(chosen, mass=mass)
 

@@ -1,4 +1,4 @@
-"""Where chains begin, and why one may never leave."""
+"""Where chains begin, and why one may hardly leave."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from ._model import Model
 from ._transitions import Density, State, finite_chains, hamiltonian_transition, select
 
 _ATTEMPTS = 20
+_ROUNDINGS = 20
 
 
 def disperse(
@@ -53,6 +54,20 @@ def fault_of(model: Model, state: State, chain: int) -> str | None:
     return f"the gradient of log_prob is not finite for {faulty}" if faulty else None
 
 
+def too_coarse(model: Model, state: State, scales: Sequence[Tensor], generator: torch.Generator) -> list[str]:
+    """The parameters whose scale is only a few roundings wide, as at the edge of what a dtype can hold."""
+    faults = []
+    for manifold, x, scale in zip(model.manifolds, state.x, scales, strict=True):
+        width, size = scale, x.abs()
+        if manifold.ndim:
+            axes = tuple(range(-manifold.ndim, 0))
+            noises = [manifold.random_tangent(x, generator=generator).abs() for _ in range(4)]
+            width = scale.clamp_max(1) * torch.stack(noises).amax((0, *axes), keepdim=True)[0]
+            size = size.amax(axes, keepdim=True)
+        faults.append((width < _ROUNDINGS * torch.finfo(x.dtype).eps * size).any(0))
+    return [name for name, fault in model.by_name(faults).items() if fault.any()]
+
+
 def explain_stuck(
     model: Model,
     blocks: Sequence[Dynamics],
@@ -71,15 +86,17 @@ def explain_stuck(
 
     chains = range(len(state.log_prob))
     for power in range(40):
-        _, info = hamiltonian_transition(blocks, watched, state, [h * 4**power for h in steps], 1, generator)
+        _, info = hamiltonian_transition(
+            blocks, watched, state, [h * 4.0**power for h in steps], 1, generator
+        )
         for chain in (chain for chain in chains if chain not in reasons and info.error[chain] > 5):
             fault = fault_of(model, proposals[-1], chain)
             reasons[chain] = (
                 f"{fault} wherever it tries to go; start it inside the support, or declare a constraint"
                 if fault
-                else f"a single step raises the energy by {info.error[chain]:.3g}, so the density is too sharp "
-                "or not continuous there, or its gradient is wrong; lower step_size, lengthen warm-up or "
-                "reparameterise"
+                else f"a single step raises the energy by {info.error[chain]:.3g}, so the density is too "
+                "sharp or not continuous there, or its gradient is wrong; lower step_size, lengthen warm-up "
+                "or reparameterise"
             )
         proposals.clear()
         if len(reasons) == len(chains):

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-# Lengths vary by this many octaves either way: in sampling against resonance, in warm-up to explore.
-_JITTER = 0.7
-_CANDIDATES = (-1.0, -0.5, 0.0, 0.5, 1.0)
+# Multiples of the present length that warm-up tries, and those that it chooses among.
+_TRIED = (0.5, 1.0, 2.0)
+_CANDIDATES = (0.5, 0.5**0.5, 1.0, 2**0.5, 2.0)
 # What an iteration costs besides its leapfrog steps, in leapfrog steps.
 _OVERHEAD = 4.0
 _GOLDEN = (5**0.5 - 1) / 2
@@ -21,12 +21,17 @@ WATCHED_CHAINS, WATCHED_COORDINATES = 64, 128
 
 
 def trial_length(typical: float, iteration: int, *, exploring: bool) -> float:
-    """A length in leapfrog steps, not yet rounded.
+    """A length in leapfrog steps, not yet rounded, from the triangular distribution on (0, 2·typical).
 
-    Multiples of the golden ratio spread the lengths evenly, so a resonant one is never used twice running.
+    No frequency resonates with that distribution, and multiples of the golden ratio cover it evenly.
     """
-    octaves = _JITTER + (max(_CANDIDATES) if exploring else 0)
-    return typical * 2 ** (octaves * (2 * (iteration * _GOLDEN % 1) - 1))
+    u = (iteration + 1) * _GOLDEN % 1
+    fraction = (2 * u) ** 0.5 if u < 0.5 else 2 - (2 - 2 * u) ** 0.5
+    return typical * fraction * (_TRIED[iteration % len(_TRIED)] if exploring else 1)
+
+
+def _density(lengths: np.ndarray, typical: float) -> np.ndarray:
+    return np.maximum(1 - abs(lengths / typical - 1), 0) / typical
 
 
 def best_length(typical: float, lengths: list[float], positions: Tensor, longest: int) -> float:
@@ -45,11 +50,13 @@ def best_length(typical: float, lengths: list[float], positions: Tensor, longest
     # One minus the autocorrelation that each iteration gave each feature.
     decorrelation = (features.diff(dim=0).square().mean(1) / (2 * variance))[:, variance > 1e-6].cpu().numpy()
     tried, costs = np.array(lengths[1:]), {}
-    for candidate in typical * 2 ** np.array(_CANDIDATES):
-        near = abs(np.log2(tried / candidate)) <= _JITTER
-        if near.sum() >= 2 and decorrelation.size:
-            correlation_time = np.maximum(2 / np.maximum(decorrelation[near].mean(0), 1e-9) - 1, 1)
+    drawn_from = sum(_density(tried, typical * factor) for factor in _TRIED) + 1e-12
+    for candidate in (typical * factor for factor in _CANDIDATES):
+        weights = _density(tried, candidate) / drawn_from
+        if np.count_nonzero(weights) >= 2 and decorrelation.size:
+            weights /= weights.sum()
+            correlation_time = np.maximum(2 / np.maximum(weights @ decorrelation, 1e-9) - 1, 1)
             # A smooth maximum, which one noisy coordinate among many does not decide.
             slowest = np.mean(correlation_time**4) ** 0.25
-            costs[float(candidate)] = slowest * (np.maximum(tried[near].round(), 1).mean() + _OVERHEAD)
-    return min(max(min(costs, key=costs.__getitem__, default=typical), 1.0), longest / 2**_JITTER)
+            costs[candidate] = slowest * (weights @ np.maximum(tried.round(), 1) + _OVERHEAD)
+    return min(max(min(costs, key=costs.__getitem__, default=typical), 1.0), longest / 2)

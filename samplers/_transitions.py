@@ -50,12 +50,12 @@ def launch(
     blocks: Sequence[Dynamics], state: State, generator: torch.Generator | None, spread: float = 1.0
 ) -> tuple[Point, Tensor]:
     """`state` with fresh velocities, and each chain's energy."""
-    velocities, energy = [], -state.log_prob
+    velocities, kinetic = [], []
     for i, block in enumerate(blocks):
-        v, kinetic = block.refresh(state.x[i], generator, spread)
+        v, share = block.refresh(state.x[i], generator, spread)
         velocities.append(v)
-        energy = energy + kinetic
-    return Point(state, velocities), energy
+        kinetic.append(share)
+    return Point(state, velocities), total(kinetic) - state.log_prob
 
 
 def leapfrog(
@@ -68,11 +68,11 @@ def leapfrog(
         for i, block in enumerate(blocks):
             x[i], velocities[i] = block.leap(x[i], velocities[i], state.grad[i], steps[i], 1.0 if n else 0.5)
         state = density(x)
-    energy = -state.log_prob
+    kinetic = []
     for i, block in enumerate(blocks):
-        velocities[i], kinetic = block.land(state.x[i], velocities[i], state.grad[i], steps[i])
-        energy = energy + kinetic
-    return Point(state, velocities), energy
+        velocities[i], share = block.land(state.x[i], velocities[i], state.grad[i], steps[i])
+        kinetic.append(share)
+    return Point(state, velocities), total(kinetic) - state.log_prob
 
 
 def hamiltonian_transition(

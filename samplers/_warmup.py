@@ -127,7 +127,7 @@ class Tuning:
         ]
         covariance = dense_covariance(self.moments[-1], self.scales[-1])
         factor, failed = (None, True) if covariance is None else torch.linalg.cholesky_ex(covariance)
-        self._set_factor(None if failed else self.scales[-1].mT * factor, state)
+        self._set_factor(None if factor is None or failed else self.scales[-1].mT * factor, state)
         # The product of the two variances is one for independent Gaussians, and more for slow coordinates.
         slowness = torch.cat([moments.squares.prod(0).flatten() for moments in self.moments]).nan_to_num(0)
         self.watched = slowness.topk(min(WATCHED_COORDINATES, len(slowness))).indices
@@ -140,6 +140,7 @@ class Tuning:
 
     def _set_factor(self, factor: Tensor | None, state: State) -> None:
         self.factor, self.method.blocks = factor, list(self.diagonal)
+        self.method.velocities = []  # they were drawn under the old mass
         if factor is not None:
             self.method.blocks[-1] = dense_dynamics(self.model.manifolds[-1], state.x[-1], factor)
         self.sizes.largest = self._largest_step()

@@ -91,6 +91,10 @@ def metropolis_step(
         state, info = hamiltonian_transition(
             blocks, target.density, state, steps, n_steps, generator, temperature
         )
+    except torch.linalg.LinAlgError:
+        # A trajectory reached a matrix that cannot be factorised; the error does not say whose it was.
+        nothing = torch.zeros_like(state.log_prob)
+        return Outcome(state.log_prob, nothing == 0, nothing)
     finally:
         target.move_to(state.x)
     return Outcome(state.log_prob, ~info.accepted, acceptance(info.error))

@@ -98,7 +98,7 @@ def test_a_metropolis_test_refuses_a_random_density(method, source):
 
 def test_minibatches_from_an_iterator_are_not_frozen():
     batches = itertools.cycle([0.0, 4.0])
-    with pytest.warns(SamplingWarning, match="it is random"):
+    with pytest.warns(SamplingWarning, match="is random.*without tracing"):
         trace = sample(
             lambda x: -2 * (x - next(batches)) ** 2,
             torch.zeros(()),
@@ -113,7 +113,9 @@ def test_a_matrix_that_cannot_be_factorised_rejects_only_its_own_chain():
         return MultivariateNormal(torch.zeros(2), covariance).log_prob(torch.tensor([1.0, 0.5]))
 
     trace = sample(log_prob, torch.zeros(()), warmup=20, draws=30, n_steps=2, **QUIET)
-    assert (trace.draws["x"].abs() < 1).all() and (trace.draws["x"].std(1) > 0.05).all()
+    assert (trace.draws["x"].abs() < 1).all() and trace.stats["diverging"].any()
+    failed_alone = trace.stats["diverging"].any(0)[1:] & (trace.draws["x"].diff() != 0).any(0)
+    assert failed_alone.any(), "other chains must move in an iteration in which one fails"
 
 
 def test_leaving_the_support_of_a_distribution_is_reported():

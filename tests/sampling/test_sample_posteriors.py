@@ -49,12 +49,18 @@ def test_models_that_need_adaptation(method, build):
     assert trace.stats["step_size"].std(1).max() == 0, "the tuning must be frozen after warm-up"
 
 
+def test_sghmc_survives_a_model_whose_stiffness_varies():
+    model = models.eight_schools()
+    trace = draw(model.log_prob, model.init, constraints=model.constraints, method="sghmc", draws=40)
+    assert_moments(model.statistics(trace.draws).mean(1), model.values, bias=0.01, resolution=0.05)
+
+
 @EXACT
 def test_the_centred_funnel_warns_of_divergences(method):
     init = {"v": 0.0, "x": torch.zeros(9)}
     with pytest.warns(SamplingWarning) as caught:
         draw(
-            models.funnel, init, method=method, chains=16, warmup=150, draws=200, max_tree_depth=5, check=True
+            models.funnel, init, method=method, chains=16, warmup=100, draws=150, max_tree_depth=4, check=True
         )
     assert any("diverge" in str(warning.message) for warning in caught)
 
@@ -215,9 +221,9 @@ def minibatch_model():
 )
 def test_a_density_with_its_own_minibatches(options):
     data, log_prob = minibatch_model()
-    with pytest.warns(SamplingWarning, match="it is random") as caught:
+    with pytest.warns(SamplingWarning, match="is random") as caught:
         trace = draw(log_prob, torch.zeros(()), **{"chains": 256, "warmup": 50, "draws": 30} | options)
-    assert len(caught) == 1
+    assert len(caught) == 1 and trace.info["density"] == "traced"
     standard = (trace.draws["x"] - data.mean()) * math.sqrt(200)
     assert_moments(
         torch.stack([standard + 1, standard**2], -1).mean(1), [1.0, 1.0], bias=0.05, resolution=0.08

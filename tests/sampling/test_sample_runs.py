@@ -120,7 +120,7 @@ def noisy(p):
     return log_prob(p) + torch.randn(()) * p["s"]
 
 
-@pytest.mark.filterwarnings("ignore:log_prob runs by a slower path")
+@pytest.mark.filterwarnings("ignore:log_prob is random")
 @pytest.mark.parametrize(
     "options",
     [
@@ -204,6 +204,27 @@ def finite_only_at_one(x):
 def test_a_chain_that_never_moves_is_reported_with_the_reason(density, options, reason):
     with pytest.warns(SamplingWarning, match=f"Chain 0 never moved.*{reason}.*Chain 1 never"):
         run(density, init=torch.ones((), dtype=DTYPE), constraints=None, **options)
+
+
+def test_a_loss_in_place_of_a_log_density_is_pointed_out():
+    with pytest.warns(SamplingWarning) as caught:
+        run(lambda x: x * x, init=torch.ones(()), constraints=None, warmup=60, n_steps=5)
+    assert any("negative of a loss" in str(warning.message) for warning in caught)
+
+
+def test_a_posterior_beyond_the_reach_of_float32_is_pointed_out():
+    """In five dimensions this Riemannian normal lies about 19 from the origin; float32 ends at 15."""
+    ball = PoincareBall()
+    options = {
+        "density": lambda x: -(ball.dist0(x) ** 2) / 9.68,
+        "constraints": None,
+        "warmup": 80,
+        "n_steps": 3,
+    }
+    with pytest.warns(SamplingWarning, match=r"\['x'\] is too narrow.*float64"):
+        run(init=ManifoldParameter(torch.zeros(5), manifold=ball), chains=8, **options)
+    trace = run(init=ManifoldParameter(torch.zeros(5, dtype=DTYPE), manifold=ball), chains=8, **options)
+    assert ball.dist0(trace.draws["x"]).mean() > 17
 
 
 def test_chains_in_different_modes_are_warned_of():

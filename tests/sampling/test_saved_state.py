@@ -95,13 +95,14 @@ def test_a_copy_goes_the_same_way_and_shares_nothing(kind, clone):
 
 def test_the_first_format_still_loads():
     saved = torch.load(FIXTURE, weights_only=True)
-    sampler = SGHMC(saved["params"], chains=2)
+    params = parameters()
+    for p, values in zip(params, saved["params"], strict=True):
+        p.detach().copy_(values)
+    sampler = SGHMC(params, chains=2)
     sampler.load_state_dict(saved["state"])
     assert (sampler.steps, sampler.n_steps, sampler.param_groups[0]["alpha"]) == (3, 2, 0.3)
     advance(sampler, range(5, 7))
-    torch.testing.assert_close(
-        [p.detach() for p in saved["params"]], saved["two steps later"], rtol=0, atol=1e-9
-    )
+    torch.testing.assert_close([p.detach() for p in params], saved["two steps later"], rtol=0, atol=1e-9)
 
 
 def test_state_that_does_not_fit_changes_nothing():

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import samplers
-from manifolds import Euclidean, Manifold, ManifoldParameter, PoincareBall, Sphere, Stiefel
+from manifolds import Euclidean, Manifold, ManifoldParameter, PoincareBall, ProductManifold, Sphere, Stiefel
 from manifolds._geoopt import geoopt
 from samplers import RHMC, RSGLD, SGHMC
 
@@ -409,6 +409,20 @@ def test_the_default_noise_is_refused_under_another_metric():
     x = ManifoldParameter(torch.ones(2), manifold=HalfLine())
     with pytest.raises(TypeError, match="must define random_tangent"):
         RHMC([x]).step(well(x))
+    product = ProductManifold((Euclidean(), 1), (HalfLine(), 2))
+    x = ManifoldParameter(torch.ones(3), manifold=product)
+    with pytest.raises(TypeError, match=r"a factor of .* must define random_tangent"):
+        RHMC([x]).step(well(x))
+
+
+def test_rhmc_rejects_a_proposal_whose_matrix_cannot_be_factorised():
+    x = torch.full((1, 1), 0.1, requires_grad=True)
+    sampler = RHMC([x], 0.5, 3, generator=seeded())
+    sampler.burnin = False
+    for _ in range(30):
+        sampler.step(lambda: -torch.linalg.cholesky(x).square().sum())
+        assert x > 0
+    assert 0 < sampler.n_rejected < 30
 
 
 @pytest.mark.parametrize(("kind", "epsilon"), [(RHMC, 0.5), (SGHMC, 0.02)])

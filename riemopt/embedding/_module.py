@@ -18,7 +18,7 @@ Tensor = torch.Tensor
 _START_SPREAD = 1e-3
 
 
-class ManifoldEmbedding(ManifoldModule):
+class ManifoldEmbedding(ManifoldModule, torch.nn.Embedding):
     """`torch.nn.Embedding` for rows that are points on a manifold.
 
     Gradients are sparse by default, so a Riemannian optimiser steps only the rows that were looked up.
@@ -57,7 +57,9 @@ class ManifoldEmbedding(ManifoldModule):
         dtype: torch.dtype | None = None,
         _weight: Tensor | None = None,
     ) -> None:
-        super().__init__()
+        # DDP expects sparse gradients only of an `Embedding`, but that class's constructor makes flat rows.
+        torch.nn.Module.__init__(self)
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = None, 2.0, False
         manifold = PoincareBall() if manifold is None else manifold
         check_manifold_type(manifold)
         rows = whole_number("num_embeddings", num_embeddings, 1)
@@ -76,7 +78,7 @@ class ManifoldEmbedding(ManifoldModule):
             self._scatter()
 
     @classmethod
-    def from_pretrained(
+    def from_pretrained(  # type: ignore[override]
         cls, embeddings: Any, manifold: geoopt.Manifold | None = None, *, freeze: bool = True, **options: Any
     ) -> Self:
         """A table that starts with a copy of `embeddings`, and does not train if `freeze` is set."""

@@ -18,9 +18,7 @@ class Model(torch.nn.Module):
     def __init__(self, sparse):
         super().__init__()
         self.ball = riemopt.PoincareBall()
-        self.table = torch.nn.Embedding.from_pretrained(
-            self.ball.random(ROWS, 3, dtype=F64).clone(), False, sparse=sparse
-        )
+        self.table = riemopt.ManifoldEmbedding(ROWS, 3, self.ball, sparse=sparse, dtype=F64)
         self.frames = torch.nn.Parameter(riemopt.Stiefel().random(ROWS, 3, 2, dtype=F64).clone())
         self.head = torch.nn.Linear(2, 4, dtype=F64)
 

@@ -1,0 +1,23 @@
+"""Every comparison of speed, one process after another. It takes about half an hour."""
+
+import subprocess
+import sys
+
+RUNS = [
+    ["steps", "--json", "output/steps.json"],
+    ["chart", "output/steps.json", "output/steps.png"],
+    ["startup"],
+    ["convergence"],
+    ["sampler_steps"],
+    ["sample_speed"],
+    ["minibatch_scaling"],
+    ["embedding_speed"],
+    ["solvers"],
+]
+
+failed = []
+for name, *arguments in RUNS:
+    print(f"\n== {name}", flush=True)
+    if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *arguments]).returncode:
+        failed.append(name)
+sys.exit(f"failed: {', '.join(failed)}" if failed else 0)

@@ -33,9 +33,13 @@ COMPARISONS = {
     "mici": ("sphere", [("riemopt", 4, 1000, 1000, "auto"), ("mici", 4, 250, 500, "dynamic")]),
     "schools": (
         "schools",
-        [("riemopt", 4, 1000, 1000, "auto"), ("riemopt", 4, 1000, 1000, "nuts"), *_numpyro(4, 1000, 1000)],
+        [
+            ("riemopt", 4, 1000, 1000, "auto"),
+            ("riemopt", 4, 1000, 1000, "nuts"),
+            *_numpyro(4, 1000, 1000, ["parallel"]),
+        ],
     ),
-    "pyro": ("schools", [("riemopt", 4, 1000, 1000, "auto"), ("pyro", 4, 300, 500, "jit")]),
+    "pyro": ("schools", [("riemopt", 4, 1000, 1000, "auto"), ("pyro", 2, 300, 500, "jit")]),
 }
 
 

@@ -1,7 +1,9 @@
 """`riemopt.minimize` beside Pymanopt, on problems whose answers come from linear algebra.
 
 Both libraries get the same float64 PyTorch function and the same start, and stop at a gradient norm of 1e-6,
-Pymanopt's default. A run counts only if its cost is within 1e-8 of the answer. Needs `pip install pymanopt`.
+Pymanopt's default. A run counts only if its cost is within 1e-8 of the answer. Both use one thread,
+since the idle threads of NumPy and of PyTorch slow each other down.
+Needs `pip install pymanopt threadpoolctl`.
 """
 
 import argparse
@@ -12,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import pymanopt
 import scipy.linalg
+import threadpoolctl
 import torch
 from pymanopt import manifolds as theirs
 from pymanopt import optimizers
@@ -124,10 +127,13 @@ def contenders(task):
 
 def measure(task, repeats, clock):
     solvers, times, errors = contenders(task), {}, {}
-    for _ in range(repeats + 1):
+    rounds, deadline = 0, clock() + 2
+    # Small problems are repeated more often, for as steady a median.
+    while rounds <= repeats or clock() < deadline:
+        rounds += 1
         for key, solve in solvers.items():
             rivals = [min(spent) for other, spent in times.items() if other[0] == key[0]]
-            if len(times.get(key, ())) and min(times[key]) > 3 * min(rivals):
+            if key in times and min(times[key]) > 3 * min(rivals):
                 continue  # It is out of the running, and its one time stands.
             start = clock()
             point = solve()
@@ -150,7 +156,9 @@ def main():
     parser.add_argument("--repeats", type=int, default=5)
     parser.add_argument("--cpu-time", action="store_true", help="for one thread on a busy machine")
     options, rng = parser.parse_args(), np.random.default_rng(0)
-    tasks = [subspace(100, 3, rng), subspace(500, 5, rng), procrustes(3, rng), procrustes(50, rng)]
+    threadpoolctl.threadpool_limits(1)
+    torch.set_num_threads(1)
+    tasks = [subspace(100, 3, rng), subspace(300, 5, rng), procrustes(3, rng), procrustes(50, rng)]
     # Imports happen on the first call, and are not what is compared.
     for solve in contenders(tasks[2]).values():
         solve()

@@ -1,13 +1,13 @@
 """What the Stiefel, Grassmann and rotation manifolds share: points with orthonormal columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from . import _ops as ops
 from ._geometry import wide_dtype
-from ._matrix import MatrixGeometry, MatrixManifold, exponential
+from ._matrix import MatrixGeometry, MatrixManifold, exponential, symmetric_part
 from ._modes import is_eager_cpu
 from ._ops import Value
 from ._orthonormal import identity_like, nearest_orthonormal, q_factor
@@ -19,9 +19,9 @@ _LONGEST_STEP = 1e4
 # Up to this many multiplications in a product XᵀU, an unrolled kernel beats batched BLAS.
 _LARGEST_FUSED = 300
 # θ/sin θ in Chebyshev polynomials of 2·cos θ − 1, to rounding for θ up to π/2.
-_ANGLE_BY_SINE = np.polynomial.chebyshev.chebinterpolate(
-    lambda z: 1 / np.sinc(np.arccos((z + 1) / 2) / np.pi), 19
-).tolist()
+_ANGLE_BY_SINE = np.polynomial.Chebyshev.interpolate(
+    lambda cosine: 1 / np.sinc(np.arccos(cosine) / np.pi), 19, domain=[0, 1]
+).coef.tolist()
 
 
 def angle_by_sine(cosine: Tensor) -> Tensor:
@@ -62,6 +62,11 @@ class FrameGeometry(MatrixGeometry):
 
     def retr(self, x: Value, u: Value) -> Value:
         return q_factor(x + self.bounded(u))
+
+    def bending(self, x: Tensor, gradient: Tensor) -> Callable[[Tensor], Tensor]:
+        """What the constraint adds to a Euclidean Hessian-vector product: its Lagrange multipliers."""
+        multipliers = -symmetric_part(x.mH @ gradient)
+        return lambda v: v @ multipliers
 
     def geodesic(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
         """Edelman, Arias and Smith (1998), section 2.2.2."""

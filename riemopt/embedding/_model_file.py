@@ -53,9 +53,10 @@ def save_snapshot(snapshot: Snapshot, path: PathLike) -> None:
         "edge_starts": matrix.indptr,
         "edge_parents": matrix.indices,
         "edge_weights": matrix.data,
+        **snapshot.state,
     }
     with replacing(path) as file:
-        np.savez(file, **(arrays | snapshot.state))
+        np.savez(file, **arrays)
 
 
 class Checkpoints:

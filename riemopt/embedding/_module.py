@@ -44,6 +44,7 @@ class ManifoldEmbedding(ManifoldModule, torch.nn.Embedding):
     """
 
     weight: ManifoldParameter
+    embedding_dim: Any
 
     def __init__(
         self,

@@ -234,7 +234,7 @@ class RiemannianOptimizer(ManifoldOptimizer):
             self._stabilize_due(moved)
         if faults:
             raise NonFiniteGradientError(
-                f"the gradient is NaN or infinite (or the point has left its manifold) in "
+                f"the gradient is NaN or infinite (or the point has left its manifold, or would) in "
                 f"{', '.join(faults)}. Those rows kept their value and state, and all others were stepped. "
                 "torch.autograd.detect_anomaly() finds the source"
             )

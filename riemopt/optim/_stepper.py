@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from manifolds import _ops as ops
 from manifolds._fused import split_constants
 from manifolds._geometry import Geometry
 from manifolds._membership import check_points
@@ -138,7 +139,12 @@ class Stepper:
 
         def formula(x: Tensor, state: dict[str, Tensor]) -> Any:
             real_gradient = as_real(gradient).to(x.dtype)
-            return advance(geometry, rule, x, real_gradient, state, limit, len(layout.unit_shape))
+            y, state, valid = advance(geometry, rule, x, real_gradient, state, limit, len(layout.unit_shape))
+            if isinstance(geometry, ProtocolGeometry):
+                # Nothing bounds the step of someone else's retraction, so it may overflow.
+                for result in (y, *[state[name] for name in self.tangents]):
+                    valid = valid & (ops.peak(result, len(layout.unit_shape)) < math.inf)
+            return y, state, valid
 
         invalid, written = _torch_backend.run(formula, geometry, layout, x, state, selection, differentiable)
         return invalid, Selection(selection.index, written)

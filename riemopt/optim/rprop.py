@@ -44,13 +44,16 @@ class _RpropRule(Rule):
             state["prev"] = ops.where(flipped, 0.0, gradient)
             return -signed
         state["prev"], state["flipped"] = gradient, flipped
-        return _downhill(geometry, x, geometry.proju(x, signed), gradient)
+        return _downhill(geometry, x, signed, gradient)
 
 
-def _downhill(geometry: Geometry, x: Value, direction: Value, gradient: Value) -> Value:
-    """A step against `direction`, as long under the metric as `direction` is in coordinates."""
+def _downhill(geometry: Geometry, x: Value, signed: Value, gradient: Value) -> Value:
+    """A step against the tangent part of `signed`, as long under the metric as that is in coordinates."""
+    direction = geometry.proju(x, signed)
     length2 = ops.dot(direction, direction, geometry.ndim)
     if not geometry.conformal:
+        # An oblique projection can lengthen a vector, and must not lengthen the step.
+        length2 = ops.at_most(length2, ops.dot(signed, signed, geometry.ndim))
         # Signs of coordinates say nothing of the slope under a metric that changes angles.
         direction = ops.where(geometry.inner(x, gradient, direction) > 0, direction, gradient)
     return -ops.root(ops.ratio(length2, geometry.square(x, direction))) * direction

@@ -118,6 +118,26 @@ def test_weight_decay_is_refused_where_there_is_no_way_to_the_origin():
         optimizer("SGD", [p], weight_decay=0.1).step()
 
 
+def test_rprop_keeps_its_step_size_under_an_oblique_projection():
+    lorentz = geoopt.Lorentz().double()
+    p = geoopt.ManifoldParameter(lorentz.expmap0(torch.tensor([[0, 2, 2]], dtype=F64)), lorentz)
+    start, p.grad = p.detach().clone(), torch.tensor([[0, 1, 1]], dtype=F64)
+    riemopt.RiemannianRprop([p], lr=0.01).step()
+    assert lorentz.dist(start, p).item() == pytest.approx(0.01 * 3**0.5, rel=1e-4)
+
+
+def test_a_step_that_overflows_their_retraction_is_not_written():
+    class Unbounded(geoopt.Euclidean):
+        def retr(self, x, u):
+            return x * u.exp()
+
+    p = geoopt.ManifoldParameter(torch.ones(2, 3), Unbounded(1))
+    p.grad = torch.tensor([[-1e3], [-1.0]]).repeat(1, 3)
+    with pytest.raises(riemopt.NonFiniteGradientError, match="1 row of"):
+        riemopt.RiemannianSGD([p], lr=1).step()
+    assert p[:, 0].tolist() == pytest.approx([1, torch.e])
+
+
 def test_their_learned_curvature():
     ball = geoopt.PoincareBall(learnable=True)
     p = geoopt.ManifoldParameter(ball.random(10, 3, std=2))

@@ -70,7 +70,7 @@ def nearest_orthonormal(y: Tensor) -> Tensor:
         return _polish(y)
     q, r = torch.linalg.qr(ops.ratio(y, ops.peak(y.detach(), 2)))
     r = r.to(wide_dtype(r))
-    left, values, right = torch.linalg.svd(r.detach())
+    left, values, right = torch.linalg.svd(r.detach().nan_to_num(0, 0, 0))
     lift = (torch.finfo(values.dtype).eps ** 0.75 - values).clamp_min(0)
     return q @ _unitary_factor(r + (left * lift.unsqueeze(-2)) @ right).to(q.dtype)
 

@@ -67,7 +67,8 @@ class StiefelGeometry(FrameGeometry):
     def retr(self, x: Value, u: Value) -> Value:
         if self.retraction == "qr":
             return super().retr(x, u)
-        u = self.bounded(u)
+        # The flow grows exponentially with any normal part that rounding has left in a huge step.
+        u = self.proju(x, self.bounded(u)) if self.retraction == "exp" else self.bounded(u)
         if self.retraction == "polar":
             return polar_factor(x + u)
         return _cayley(x, u) if self.retraction == "cayley" else self.flow(x, u, 1.0)[0]

@@ -84,17 +84,20 @@ def test_lorentz_fused_distance_and_its_gradients():
 
 
 def test_lorentz_learns_its_curvature():
-    """An equilateral triangle of side 2 has this circumradius only at k = 0.5."""
-    lorentz, radius = riemopt.Lorentz(learnable=True), math.asinh(math.sinh(2**0.5) / 0.75**0.5) / 2**0.5
-    x = riemopt.ManifoldParameter(lorentz.random(3, 3, dtype=F64).detach(), lorentz)
-    optimizer = riemopt.RiemannianRprop([x, *lorentz.parameters()])
-    for _ in range(250):
+    """The loss holds the spatial coordinates in place, and asks for the distances that k = 0.5 gives them."""
+    lorentz, space = riemopt.Lorentz(learnable=True), torch.tensor([[2.0, 0], [0, 2], [-2, -1]], dtype=F64)
+    time = (0.5 + space.square().sum(1)).sqrt()
+    sides = 0.5**0.5 * ((time * time.roll(1) - (space * space.roll(1, 0)).sum(1)) / 0.5).acosh()
+    x = riemopt.ManifoldParameter(torch.nn.functional.pad(space, (1, 0)), lorentz).proj_()
+    optimizer = riemopt.RiemannianSGD([x, *lorentz.parameters()], lr=0.05, momentum=0.8)
+    for _ in range(200):
         optimizer.zero_grad()
-        sides = lorentz.dist(x, x.roll(1, 0))
-        ((sides - 2).square().sum() + (lorentz.dist0(x) - radius).square().sum()).backward()
+        (
+            (lorentz.dist(x, x.roll(1, 0)) - sides).square().sum() + (x[:, 1:] - space).square().sum()
+        ).backward()
         optimizer.step()
     lorentz.assert_check_point_on_manifold(x, atol=1e-12, rtol=1e-12)
-    assert lorentz.k.item() == pytest.approx(0.5, abs=0.05)
+    assert lorentz.k.item() == pytest.approx(0.5, abs=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [F64, torch.complex128])

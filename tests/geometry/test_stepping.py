@@ -5,7 +5,8 @@ import torch
 
 import riemopt
 from manifolds._geoopt import geoopt
-from tests.manifolds.catalogue import CATALOGUE
+from manifolds._ops import peak
+from tests.manifolds.catalogue import CATALOGUE, draw, entries
 from tests.optim.support import F32, F64, RULES, assert_same, each_rule, optimizer, snapshot, step_rows, twin
 
 ROTATIONS, SPD = riemopt.SpecialOrthogonal(), riemopt.SymmetricPositiveDefinite()
@@ -62,11 +63,32 @@ def test_huge_gradients_leave_points_that_can_still_move(name, rule, dtype):
     # From there, a step of length 0.1 towards an ordinary point covers about that distance.
     start = p.detach().clone()
     way = manifold.proju(start, manifold.random(*p.shape, dtype=p.dtype) - start)
-    way = way / way.abs().flatten(1).amax(1).reshape(-1, *[1] * manifold.ndim)
+    # At first as large as the point, so that the square of its norm fits in float32.
+    way = way * (peak(start, manifold.ndim) / peak(way, manifold.ndim))
     way = (way / manifold.norm(start, way, keepdim=True)).requires_grad_()
     (p.grad,) = torch.autograd.grad(-0.5 * manifold.inner(start, way).sum(), way)
     riemopt.RiemannianAdam([p], lr=0.1, fused=False).step()
     assert_same(manifold.dist(start, p.detach()), torch.full((len(p),), 0.1, dtype=dtype), 0.05)
+
+
+@entries(lambda entry: entry.make().compact)
+def test_a_huge_gradient_that_is_nearly_normal(entry):
+    """What rounding leaves of it after projection is itself huge, and not tangent."""
+    manifold, dtype = entry.make(), torch.complex64 if entry.dtype.is_complex else F32
+    p = riemopt.ManifoldParameter(manifold.random(50, *entry.shape, dtype=dtype), manifold)
+    p.grad = 1e20 * p.detach() + 1e13 * torch.randn_like(p)
+    riemopt.RiemannianSGD([p], lr=1, fused=False).step()
+    manifold.assert_check_point_on_manifold(p)
+
+
+@entries()
+def test_nan_stays_in_its_own_point(entry):
+    """One diverging chain must not stop the others."""
+    manifold, x, u, _ = draw(entry, 2)
+    y = manifold.expmap(x, 0.3 * u)
+    y[0] = u[0] = torch.nan
+    for result in (manifold.dist(x, y), manifold.projx(y), manifold.geodesic_flow(x, u, 1.0)[0]):
+        assert result[0].isnan().any() and result[1].isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["lorentz", "spd", "product"])

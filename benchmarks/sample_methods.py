@@ -16,7 +16,7 @@ from tests.sampling import models
 
 from .sample_speed import least_ess
 
-WARMUP = DRAWS = 400
+WARMUP = DRAWS = 300
 
 
 def correlated():

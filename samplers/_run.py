@@ -107,6 +107,7 @@ class Run:
                     self._record(result.stats)
                 else:
                     self.tuning.learn(self.done, result)
+                    self.state = self.tuning.rescue(self.done, self.state)
                     if self.done == warmup:
                         self.anchor, self.moved = self.state.x, torch.zeros_like(self.moved)
                         bar.set_description("sampling", refresh=False)

@@ -96,6 +96,24 @@ class Tuning:
                 self.sizes.pool()
         self.moments, self.lengths, self.history = [], [], []
 
+    def rescue(self, done: int, state: State) -> State:
+        """Early in warm-up, move chains that are stranded far below the others to where a typical one is.
+
+        A place that is both much lower and much narrower holds no mass, so this hides no mode.
+        """
+        if done not in self.ends or 2 * done > self.settings.warmup:
+            return state
+        steps, heights = self.sizes.average, state.log_prob.cpu().numpy()
+        typical = np.argsort(heights)[len(heights) // 2]
+        depth = 100 + 10 * sum(x[0].numel() for x in state.x)
+        stranded = (steps < steps[typical] / 100) & (heights < heights[typical] - depth)
+        if not stranded.any():
+            return state
+        source = np.where(stranded, typical, np.arange(len(steps)))
+        self.sizes.restart(steps[source])
+        index = torch.from_numpy(source)
+        return State([x[index] for x in state.x], state.log_prob[index], [grad[index] for grad in state.grad])
+
     def flush(self) -> None:
         """Reduce the states that have piled up. Doing that in batches keeps it off each iteration's bill."""
         if not self.pending:

@@ -17,7 +17,7 @@ from .targets import DTYPE, NAMES, assert_moments, ball_distance, chain_means, t
 
 # For each: how to build it, the steps to discard and to keep, how often to look, and the bias allowed.
 SAMPLERS = {
-    "RSGLD": (lambda p, **options: RSGLD(p, 0.004, **options), 700, 900, 30, 0.01),
+    "RSGLD": (lambda p, **options: RSGLD(p, 0.008, **options), 350, 450, 15, 0.01),
     "MALA": (lambda p, **options: RSGLD(p, 0.1, metropolis=True, **options), 100, 150, 2, 0.0),
     "RHMC": (lambda p, **options: RHMC(p, 0.2, 5, **options), 15, 40, 1, 0.0),
     "SGHMC": (lambda p, **options: SGHMC(p, 0.01, alpha=1 - math.exp(-0.2), **options), 100, 300, 5, 0.01),
@@ -104,7 +104,7 @@ def test_a_model_that_mixes_manifolds_at_a_temperature(kind):
     targets = [target(name) for name in ("vmf_s9", "mvmf_st32", "rnormal_d5_c1_off")]
     pairs = [(t, chains_of(t.start, t.manifold)) for t in targets]
     flat = torch.zeros(CHAINS, dtype=torch.float32, requires_grad=True)
-    half = {"RSGLD": 0.002, "RHMC": 0.14, "SGHMC": 0.005}[kind]
+    half = {"RSGLD": 0.004, "RHMC": 0.14, "SGHMC": 0.005}[kind]
     check(
         kind,
         [{"params": [x for _, x in pairs], "epsilon": half}, {"params": [flat], "epsilon": half * 1.5}],

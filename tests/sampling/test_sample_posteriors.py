@@ -162,6 +162,7 @@ def test_a_users_manifold_a_manifold_as_a_constraint_and_complex_numbers():
 
 
 def test_a_sharp_density_far_out_in_the_ball():
+    """On the way there a chain may overshoot to where float32 is too coarse for it to come back."""
     centre = torch.tensor([0.999, 0.0, 0.0])
     x = ManifoldParameter(torch.zeros(3), manifold=PoincareBall())
     trace = draw(lambda x: -PoincareBall().dist2(x, centre) / (2 * 0.05**2), x)

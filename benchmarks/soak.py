@@ -54,10 +54,11 @@ def soak(rule, manifold, shape, steps):
     finite = all(tensor.isfinite().all() for tensor in (p, *optimizer.state[p].values()))
     on_manifold = manifold.check_point_on_manifold(p)
 
-    # A row that can move answers a steady push, as strong as the strongest that it has met, either way.
-    push, ends = 1e20 * torch.randn_like(p), []
-    for sign in (1, -1):
-        p.grad = sign * push
+    # A row that can move answers a steady push, as strong as any it has met, and then one back. The second
+    # is askew, since on a compact manifold the first can end exactly where its opposite has no slope.
+    (push, askew), ends = 1e20 * torch.randn(2, *p.shape), []
+    for gradient in (push, askew / 4 - push):
+        p.grad = gradient
         for _ in range(100):
             optimizer.step()
         ends.append(p.detach().clone())

@@ -32,6 +32,13 @@ def exponential(square: Tensor) -> Tensor:
     return torch.linalg.matrix_exp(torch.stack([wide, torch.zeros_like(wide)]))[0].to(square.dtype)
 
 
+def minus_product(u: Any, a: Any, b: Any) -> Any:
+    """u − ab, in one BLAS call where all three are single matrices."""
+    if isinstance(u, Tensor) and u.dim() == a.dim() == b.dim() == 2:
+        return torch.addmm(u, a, b, alpha=-1)
+    return u - a @ b
+
+
 def symmetric_part(square: Any) -> Any:
     return 0.5 * (square + square.mH)
 

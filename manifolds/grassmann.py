@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from ._frames import FrameGeometry, FrameManifold, angle_by_sine
-from ._matrix import symmetric_part
+from ._matrix import minus_product, symmetric_part
 from ._ops import Value
 from ._orthonormal import nearest_orthonormal, q_factor
 from .base import Tensor
@@ -18,7 +18,7 @@ class GrassmannGeometry(FrameGeometry):
     """Edelman, Arias and Smith (1998), section 2.5. Its geodesics are those of Stiefel that do not spin."""
 
     def proju(self, x: Value, u: Value) -> Value:
-        return u - x @ (x.mH @ u)
+        return minus_product(u, x, x.mH @ u)
 
     def transp(self, x: Value, y: Value, v: Value) -> Value:
         # The projector moves by VXᵀ + XVᵀ whatever the basis; that is what is projected.

@@ -10,7 +10,7 @@ from . import _ops as ops
 from ._errors import ConvergenceError
 from ._frames import FrameGeometry, FrameManifold, block_exponential
 from ._geometry import wide_dtype
-from ._matrix import symmetric_part
+from ._matrix import minus_product, symmetric_part
 from ._modes import has_values
 from ._ops import Value
 from ._orthonormal import identity_like, polar_factor, q_factor
@@ -55,7 +55,7 @@ class StiefelGeometry(FrameGeometry):
         return product - 0.5 * super().inner(x, x.mH @ u, x.mH @ v) if self.canonical else product
 
     def proju(self, x: Value, u: Value) -> Value:
-        return u - x @ symmetric_part(x.mH @ u)
+        return minus_product(u, x, symmetric_part(x.mH @ u))
 
     def egrad2rgrad(self, x: Value, gradient: Value) -> Value:
         return gradient - x @ (gradient.mH @ x) if self.canonical else self.proju(x, gradient)

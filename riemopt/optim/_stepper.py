@@ -178,10 +178,12 @@ class Stepper:
             return False
         geometry, x = self.geometry, x.detach()
         gradient = geometry.egrad2rgrad(x, gradient.detach())
-        if not math.isfinite(gradient.sum().item()):
+        # The kernel leaves a bad matrix alone, but would go on with the rest of a stack.
+        if self.layout.has_rows and not math.isfinite(gradient.sum().item()):
             return False
         displacement = x.new_empty(x.shape)
-        self._launch(rule, constants, displacement, state, gradient, None)
+        if self._launch(rule, constants, displacement, state, gradient, None):
+            return False
         tangents = [state[name] for name in self.tangents]
         y, carried = geometry.move(x, displacement, tangents)
         for target, value in zip([x, *tangents], [y, *carried], strict=True):

@@ -1,5 +1,6 @@
 """What the rules mean on curved manifolds, against closed forms."""
 
+import contextlib
 import math
 
 import pytest
@@ -143,6 +144,17 @@ def test_a_bad_gradient_holds_back_its_whole_row(manifold, shape):
     with pytest.raises(riemopt.NonFiniteGradientError):
         optimizer("Adam", [p]).step()
     assert (p == start).flatten(1).all(1).tolist() == [False, True, False]
+
+
+@pytest.mark.parametrize("fault", [math.nan, math.inf, 3e38])
+def test_one_large_matrix_with_an_extreme_gradient(fault):
+    p = riemopt.ManifoldParameter(riemopt.Stiefel().random(60, 9))
+    opt, start, p.grad = optimizer("Adam", [p]), p.detach().clone(), fault * torch.rand_like(p)
+    finite = math.isfinite(fault)
+    with contextlib.nullcontext() if finite else pytest.raises(riemopt.NonFiniteGradientError):
+        opt.step()
+    assert opt.state[p]["step"] == finite and torch.equal(p, start) != finite
+    assert all(value.isfinite().all() for value in snapshot(opt, p).values())
 
 
 @each_rule

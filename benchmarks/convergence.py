@@ -14,10 +14,10 @@ import riemopt
 from manifolds._geoopt import geoopt
 
 RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
-MOST_STEPS = 500
+MOST_STEPS = 300
 
 
-def race(start, goal, patience=20.0):
+def race(start, goal, patience=10.0):
     """The seconds, steps and rate of the fastest run of `start(rate) -> (optimizer, loss)` to `goal`."""
     best = (patience, math.inf, math.nan)
     # The first run is left out, since it compiles.
@@ -91,7 +91,7 @@ def main():
         results = {name: race(start, goal) for name, start in contenders.items()}
         for name, (seconds, steps, rate) in results.items():
             outcome = f"{seconds:7.3f} s {steps:4} steps at {rate:<6} {seconds / results['riemopt'][0]:6.1f}×"
-            print(f"  {name:26} {outcome if steps < math.inf else f'not within {seconds:.0f} s'}", flush=True)
+            print(f"  {name:26} {outcome if steps < math.inf else 'not reached'}", flush=True)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,7 @@ def main():
     for name, sparse in (("RiemannianAdam", ""), ("SparseRiemannianAdam", ".to_sparse(1)")):
         times = {"cold": [], "warm": [], "geoopt": []}
         for _ in range(3):
+            # Steps keep no cache today; the two cases would show it if they came to need one.
             with tempfile.TemporaryDirectory() as cache:
                 for case, seconds in times.items():
                     library = "geoopt" if case == "geoopt" else "riemopt"

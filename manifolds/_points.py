@@ -17,7 +17,9 @@ class Points(geoopt.ManifoldTensor):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Points":
         if id(self) not in memo:
-            memo[id(self)] = _rebuild(self.data.clone(), self.requires_grad, copy.deepcopy(self.__dict__, memo))
+            memo[id(self)] = _rebuild(
+                self.data.clone(), self.requires_grad, copy.deepcopy(self.__dict__, memo)
+            )
         return memo[id(self)]
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

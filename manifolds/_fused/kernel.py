@@ -34,7 +34,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-def _compile(source: str) -> Any:
+def compile_source(source: str) -> Any:
     """The C function for some LLVM code. It lasts as long as the process, and never touches the disk."""
     import llvmlite.binding as llvm
 
@@ -95,7 +95,7 @@ class Kernel:
         (self._width,) = {operand.size for operand in operands.values() if operand.swept} or {1}
         with _collector_paused():
             program = Program(formula, operands, constants)
-            self._function = _compile(str(Emitter(program, self._width, dtype).module))
+            self._function = compile_source(str(Emitter(program, self._width, dtype).module))
         self._job = struct.Struct(f"{len(HEADER)}q{len(operands)}Q{constants}d")
         self._buffer = ctypes.c_char * self._job.size
         self._expected = [(name, o.dtype, o.size, o.index) for name, o in operands.items()]

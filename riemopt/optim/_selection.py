@@ -1,12 +1,11 @@
 """Which rows of a parameter a step moves, and their gradient."""
 
-import functools
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
 
+from manifolds._fused.grouping import sum_by_row
 from manifolds._modes import is_eager_cpu
 
 Tensor = torch.Tensor
@@ -36,7 +35,7 @@ def select(gradient: Tensor, rows: Tensor | None, lazy: bool, has_rows: bool) ->
     selection = ALL_ROWS
     if gradient.is_sparse:
         if has_rows:
-            index, gradient = _sum_by_row(gradient)
+            index, gradient = _coalesce_rows(gradient)
             selection = Selection(index)
             if rows is not None:
                 allowed = rows[index] if rows.dtype == torch.bool else torch.isin(index, rows)
@@ -72,7 +71,7 @@ def narrow(selection: Selection, allowed: Tensor) -> Selection:
     return Selection(torch.from_numpy(index))
 
 
-def _sum_by_row(gradient: Tensor) -> tuple[Tensor, Tensor]:
+def _coalesce_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct rows of a sparse gradient, and the dense gradient of each."""
     if gradient.sparse_dim() > 1:
         gradient = gradient.coalesce()
@@ -84,48 +83,4 @@ def _sum_by_row(gradient: Tensor) -> tuple[Tensor, Tensor]:
     if not (is_eager_cpu(values) and values.dtype in (torch.float32, torch.float64) and values.numel()):
         gradient = gradient.coalesce()
         return gradient.indices()[0], gradient.values()
-    rows, sums = index.new_empty(len(index)), values.new_empty(values.shape)
-    table = values.detach().contiguous().numpy().reshape(len(index), -1)
-    count = _grouping_kernel()(
-        index.contiguous().numpy(), table, len(gradient), rows.numpy(), sums.numpy().reshape(table.shape)
-    )
-    if count < 0:
-        raise IndexError(f"a sparse gradient names a row outside its {len(gradient)} rows")
-    return rows[:count], sums[:count]
-
-
-@functools.cache
-def _grouping_kernel() -> Any:
-    from manifolds._fused.scalar import jit
-
-    return jit()(_group_rows)
-
-
-def _group_rows(
-    index: np.ndarray, values: np.ndarray, length: int, rows: np.ndarray, sums: np.ndarray
-) -> int:
-    """Add up repeated rows by hashing, several times faster than `coalesce` sorts. Returns their number."""
-    bits = 1
-    while 1 << bits < min(4 * len(index), length):
-        bits += 1
-    places, width, count = np.full(1 << bits, -1, np.int32), values.shape[1], 0
-    for i in range(len(index)):
-        row = index[i]
-        if not 0 <= row < length:
-            return -1
-        # A table with a slot for every row needs no hash, and has no collisions.
-        slot = row
-        if length > len(places):
-            slot = (row * 0x1E3779B97F4A7C15 >> (63 - bits)) & (len(places) - 1)
-            while places[slot] >= 0 and rows[places[slot]] != row:
-                slot = (slot + 1) & (len(places) - 1)
-        place = places[slot]
-        if place < 0:
-            places[slot], rows[count] = count, row
-            for j in range(width):
-                sums[count, j] = values[i, j]
-            count += 1
-        else:
-            for j in range(width):
-                sums[place, j] += values[i, j]
-    return count
+    return sum_by_row(index, values, len(gradient))

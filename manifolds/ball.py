@@ -27,7 +27,7 @@ class PoincareBall(MobiusOperations):
         learnable: Make the curvature `c · exp(log_scale)`, where `log_scale` is a parameter of this
             module. Assign the ball to an attribute of your model, so that `parameters()` finds it.
 
-    Example:
+    Examples:
         >>> ball = PoincareBall()
         >>> ball.dist0(ball.expmap0(torch.tensor([5.0, 0.0]))).round(decimals=2)
         tensor(10.)

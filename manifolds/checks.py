@@ -54,7 +54,7 @@ def check_manifold(
         raise_exception: Raise `ValueError` with the report if a check fails.
         seed: For the points and directions.
 
-    Example:
+    Examples:
         >>> from manifolds import Sphere
         >>> check_manifold(Sphere()).passed["retraction"]
         'of order 2'

@@ -38,7 +38,7 @@ class Grassmann(FrameManifold):
     A tangent vector is orthogonal to the subspace, and the distance is the norm of the principal angles.
     A loss or a density must depend on the subspace alone: `f(x @ q) == f(x)` for every orthogonal `q`.
 
-    Example:
+    Examples:
         >>> plane = Grassmann().origin(3, 2)
         >>> Grassmann().dist(plane, plane.flip(-1)).round(decimals=6)
         tensor(0.)

@@ -184,7 +184,7 @@ class Lorentz(CurvedManifold):
         k: A positive number, the square of the radius of curvature.
         learnable: Make it `k · exp(log_scale)`, where `log_scale` is a parameter of this module.
 
-    Example:
+    Examples:
         >>> lorentz = Lorentz()
         >>> lorentz.from_ball(torch.tensor([0.5, 0.0]))
         tensor([1.6667, 1.3333, 0.0000])

@@ -39,7 +39,7 @@ def frechet_mean(
     Raises:
         ConvergenceError: If the iteration, or an iterative `logmap`, has not converged.
 
-    Example:
+    Examples:
         >>> from manifolds import Sphere
         >>> frechet_mean(Sphere(), torch.eye(2), weights=[2, 1])
         tensor([0.8660, 0.5000])

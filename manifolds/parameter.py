@@ -23,7 +23,7 @@ class ManifoldParameter(geoopt.ManifoldParameter):
         manifold: By default that of `data`, or else flat space.
         requires_grad: As for any parameter.
 
-    Example:
+    Examples:
         >>> from manifolds import Sphere
         >>> x = ManifoldParameter(torch.tensor([3.0, 4.0]), manifold=Sphere()).proj_()
         >>> x.detach()

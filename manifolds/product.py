@@ -95,7 +95,7 @@ class ProductManifold(Manifold):
     Args:
         *factors: Pairs of a manifold and the shape of its part. A part may be a stack of points.
 
-    Example:
+    Examples:
         >>> from manifolds import Euclidean, SpecialOrthogonal
         >>> poses = ProductManifold((SpecialOrthogonal(), (3, 3)), (Euclidean(), 3))
         >>> rotation, shift = poses.unpack_tensor(poses.random(5, 12))

@@ -66,7 +66,7 @@ class SpecialOrthogonal(FrameManifold):
     The metric is tr(UᵀV), so a rotation by θ in one plane is √2·θ from the identity. Vectors are
     transported by the group's own multiplication, which keeps their lengths and angles.
 
-    Example:
+    Examples:
         >>> quarter_turn = torch.tensor([[0.0, -1.0], [1.0, 0.0]])
         >>> SpecialOrthogonal().logmap(torch.eye(2), quarter_turn)[1, 0]
         tensor(1.5708)

@@ -180,7 +180,7 @@ class SymmetricPositiveDefinite(MatrixManifold):
     Args:
         default_metric: geoopt's argument. Only its default, `"AIM"`, is offered.
 
-    Example:
+    Examples:
         >>> SymmetricPositiveDefinite().dist(torch.eye(2), torch.diag(torch.tensor([1.0, math.e])))
         tensor(1.)
     """

@@ -101,7 +101,7 @@ class Sphere(VectorManifold):
         retraction: How an optimiser steps: `"normalize"` scales `x + u` back to unit length, and
             `"exp"` follows the great circle.
 
-    Example:
+    Examples:
         >>> sphere = Sphere()
         >>> sphere.dist(torch.tensor([1.0, 0.0]), torch.tensor([0.0, 1.0]))
         tensor(1.5708)

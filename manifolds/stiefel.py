@@ -122,7 +122,7 @@ class Stiefel(FrameManifold):
         canonical: Use the metric tr(Uᵀ(I − ½XXᵀ)V) in place of the embedded one, tr(UᵀV).
         retraction: How an optimiser steps: `"qr"`, `"polar"`, `"cayley"`, or `"exp"` for the geodesic.
 
-    Example:
+    Examples:
         >>> x = Stiefel().random(5, 2)
         >>> torch.allclose(x.T @ x, torch.eye(2), atol=1e-6)
         True

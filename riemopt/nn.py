@@ -71,7 +71,7 @@ class HyperbolicLinear(_BallLayer):
         manifold: By default `PoincareBall()`. It becomes a submodule, so a learned curvature is among
             the `parameters()`. Give the layers of one network the same ball.
 
-    Example:
+    Examples:
         >>> layer = HyperbolicLinear(8, 2)
         >>> layer.manifold.check_point_on_manifold(layer(layer.manifold.expmap0(torch.randn(5, 8))))
         True
@@ -146,7 +146,7 @@ class OrthogonalLinear(_Layer):
     Attributes:
         frame: The parameter: a tall matrix on `Stiefel`.
 
-    Example:
+    Examples:
         >>> layer = OrthogonalLinear(8, 3)
         >>> torch.allclose(layer.weight @ layer.weight.T, torch.eye(3), atol=1e-6)
         True

@@ -92,7 +92,7 @@ def sample(
     Returns:
         The draws, each of shape `(chains, draws, ...)`, with their log-probabilities and statistics.
 
-    Example:
+    Examples:
         >>> from manifolds import ManifoldParameter, Sphere
         >>> x = ManifoldParameter(torch.tensor([0.0, 1.0, 0.0]), manifold=Sphere())
         >>> trace = sample(lambda p: 5 * p["x"][0], {"x": x}, seed=0, progress=False)

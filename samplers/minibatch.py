@@ -60,7 +60,7 @@ class MinibatchSampler:
         steps: The number of steps taken.
         steps_per_epoch: The number of steps in a pass over the data.
 
-    Example:
+    Examples:
         >>> from torch.distributions import Normal
         >>> sampler = MinibatchSampler(
         ...     lambda p, example: Normal(p["effect"], 1.0).log_prob(example["y"]),

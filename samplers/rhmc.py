@@ -35,7 +35,7 @@ class RHMC(Sampler):
         temperature: Sample the density raised to the power `1 / temperature`.
         fused: `None` uses a fused kernel where there is one, `False` never, and `True` insists.
 
-    Example:
+    Examples:
         >>> from manifolds import ManifoldParameter, Sphere
         >>> x = ManifoldParameter(torch.tensor([0.0, 1.0, 0.0]), manifold=Sphere())
         >>> sampler = RHMC([x], epsilon=0.2, n_steps=5)

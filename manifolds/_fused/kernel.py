@@ -72,7 +72,7 @@ class Kernel:
         dtype: The precision of arithmetic on coordinates. Dot products and per-point arithmetic are
             always float64.
 
-    Example:
+    Examples:
         >>> from manifolds._fused import Result
         >>> from manifolds._ops import dot
         >>> def formula(t, constants):

@@ -32,7 +32,7 @@ class Edges:
         matrix: A SciPy CSR array of weights, with a row for each child and a column for each parent.
         notes: Sentences that say how the input was read and what was dropped.
 
-    Example:
+    Examples:
         >>> edges = Edges([("dog", "mammal"), ("mammal", "animal")])
         >>> len(edges), len(edges.closure())
         (2, 3)

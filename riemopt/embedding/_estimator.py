@@ -54,7 +54,7 @@ class PoincareEmbedding:
         loss_curve_: The mean loss of an edge, for each epoch done.
         epochs_: The epochs planned. A checkpoint has done fewer.
 
-    Example:
+    Examples:
         >>> pairs = [("dog", "mammal"), ("cat", "mammal"), ("mammal", "animal"), ("bird", "animal")]
         >>> PoincareEmbedding(dim=2, closure=True, seed=0).fit(pairs).score()
         1.0

@@ -36,7 +36,7 @@ class ManifoldEmbedding(ManifoldModule, torch.nn.Embedding):
         weight: The `ManifoldParameter` that holds the rows.
         manifold: Their manifold.
 
-    Example:
+    Examples:
         >>> table = ManifoldEmbedding(100, 5)
         >>> table.manifold.dist(table(torch.tensor([1, 2])), table(torch.tensor([3, 4]))).sum().backward()
         >>> table.weight.grad.is_sparse

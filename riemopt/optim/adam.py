@@ -55,7 +55,7 @@ class RiemannianAdam(RiemannianOptimizer):
     squared Riemannian norm. Each row counts its own steps, so its first moves it by `lr` whenever
     that comes. It takes the arguments of its namesake, and the extra ones of `RiemannianSGD`.
 
-    Example:
+    Examples:
         >>> import riemopt, torch
         >>> ball = riemopt.PoincareBall()
         >>> x = riemopt.ManifoldParameter(torch.zeros(2), manifold=ball)

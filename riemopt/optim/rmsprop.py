@@ -56,7 +56,7 @@ class RiemannianRMSprop(RiemannianOptimizer):
     The mean square is one number for each point, and the momentum and the mean gradient travel with
     it. It takes the arguments of its namesake, and the extra ones of `RiemannianSGD`.
 
-    Example:
+    Examples:
         >>> import riemopt, torch
         >>> x = riemopt.ManifoldParameter(torch.eye(3, 2), manifold=riemopt.Stiefel())
         >>> optimizer = riemopt.RiemannianRMSprop([x], momentum=0.9)

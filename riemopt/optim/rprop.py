@@ -66,7 +66,7 @@ class RiemannianRprop(RiemannianOptimizer):
     the last one's, transported here. The step is projected onto the tangent space and measured under
     the metric. It takes the arguments of its namesake, and the extra ones of `RiemannianSGD`.
 
-    Example:
+    Examples:
         >>> import riemopt, torch
         >>> x = torch.ones(2, requires_grad=True)
         >>> optimizer = riemopt.RiemannianRprop([x], lr=0.1)

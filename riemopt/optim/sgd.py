@@ -44,7 +44,7 @@ class RiemannianSGD(RiemannianOptimizer):
         fused: None uses a fused CPU kernel wherever there is one, False never does, and True raises
             where there is none.
 
-    Example:
+    Examples:
         >>> import riemopt, torch
         >>> x = riemopt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=riemopt.Sphere())
         >>> optimizer = riemopt.RiemannianSGD([x], lr=0.75)

@@ -54,7 +54,7 @@ def minimize(
         gradients: lists, unless `params` was one tensor. It also has `fun`, `grad_norm`, `success`, `status`,
         `message`, and the counts `nit`, `nfev`, `njev` and `nhev`.
 
-    Example:
+    Examples:
         >>> import riemopt
         >>> x = riemopt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=riemopt.Sphere())
         >>> riemopt.minimize(lambda: -3 * x[0] - 4 * x[1], x).x

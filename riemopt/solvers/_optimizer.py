@@ -47,7 +47,7 @@ class RiemannianLineSearch(ManifoldOptimizer):
     Attributes:
         step_size_history: The size of each step so far; None where no step was found.
 
-    Example:
+    Examples:
         >>> import riemopt
         >>> x = riemopt.ManifoldParameter(torch.tensor([1.0, 0.0]), manifold=riemopt.Sphere())
         >>> optimizer = riemopt.RiemannianLineSearch([x], "wolfe", cg_method="pr")

@@ -2,6 +2,7 @@
 
 import copy
 import io
+from pathlib import Path
 
 import pytest
 import scipy.linalg
@@ -98,3 +99,12 @@ def test_random_points_make_any_kind_of_parameter(manifold):
         torch.save(model.state_dict(), file)
         file.seek(0)
         assert torch.equal(torch.load(file, weights_only=True)["w"], model.w)
+
+
+def test_parameters_saved_by_a_release_still_open():
+    """The file has one for each kind of manifold, with what that release computed from it."""
+    stored = torch.load(Path(__file__).parent.parent / "data/parameters-v1.pt", weights_only=True)
+    assert len({type(p.manifold) for p, _, _ in stored}) >= 9
+    for p, description, moved in stored:
+        assert repr(p.manifold) == description
+        torch.testing.assert_close(p.manifold.retr(p, p.manifold.egrad2rgrad(p, 0.1 * p.flip(0))), moved)

@@ -58,9 +58,9 @@ def _resolve(selector: Any, table: Table, axis: int) -> Tensor:
     count, device = _row_count(table, axis), table.tensor.device
     eager = is_eager_cpu(table.tensor)
     if isinstance(selector, slice):
-        start, stop, step = selector.indices(count)
-        index = start + step * torch.arange(len(range(start, stop, step)), device=device)
-        return index if step > 0 else index.flip(0)
+        chosen = range(count)[selector]
+        index = chosen.start + chosen.step * torch.arange(len(chosen), device=device)
+        return index if chosen.step > 0 else index.flip(0)
     index = _as_index(selector)
     if index.dtype == torch.bool:
         if index.shape != (count,):

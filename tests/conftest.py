@@ -14,6 +14,12 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _validating_distributions():
+    """`torch.compile` switches this off for the rest of the process."""
+    torch.distributions.Distribution.set_default_validate_args(True)
+
+
 @pytest.fixture(params=["cpu", *["cuda"] * torch.cuda.is_available()])
 def device(request):
     return torch.device(request.param)

@@ -40,7 +40,7 @@ class Curvatures:
         last = [item for item in work if parameter_of(item) in self.manifolds]
         if last:
             work[:] = [item for item in work if parameter_of(item) not in self.manifolds] + last
-        return bool(last)
+        return len(last) > 0
 
     def watch(self, optimizer: torch.optim.Optimizer, confine: Callable[[], None]) -> None:
         """Have any other optimiser that learns a curvature call the method `confine`; warn if none does."""

@@ -15,8 +15,9 @@ def _seeded():
 
 
 @pytest.fixture(autouse=True)
-def _validating_distributions():
-    """`torch.compile` switches this off for the rest of the process."""
+def _pytorch_defaults():
+    """Examples change the default dtype, and `torch.compile` switches validation off for the process."""
+    torch.set_default_dtype(torch.float32)
     torch.distributions.Distribution.set_default_validate_args(True)
 
 

@@ -26,22 +26,23 @@ WIDEST_UNROLLED = 64
 
 _ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.int64: I64, torch.bool: I8}
 _CACHE_LINE = 64
-# Reductions run in float64, this many lanes at a time.
-_WIDE_LANES = 8
 
 
-def tile_size(width: int) -> int:
-    """As many points as stay in the first-level cache together, in a few sizes."""
-    return LARGEST_TILE if 1 < width <= 16 else 16 if 1 < width <= 64 else 8 if width <= 512 else 1
+def tile_size(width: int, avx512: bool) -> int:
+    """As many points as stay in the first-level cache together, and their numbers in a few registers."""
+    cached = LARGEST_TILE if 1 < width <= 16 else 16 if 1 < width <= 64 else 8 if width <= 512 else 1
+    return cached if avx512 else min(cached, 8)
 
 
 class Emitter:
     def __init__(self, program: Program, width: int, dtype: torch.dtype) -> None:
         self.program, self.element = program, _ELEMENTS[dtype]
-        self.lanes, self.tile = _CACHE_LINE // size_of(self.element), tile_size(width)
         self.module = ir.Module("riemopt")
         function = ir.Function(self.module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "kernel")
         self.b = b = Builder(function.append_basic_block("stack"))
+        # Sweeps take a register of coordinates at a time, which reductions widen to float64.
+        self.lanes, self.wide = b.register_lanes(self.element), b.register_lanes(F64)
+        self.tile = tile_size(width, b.avx512)
         start = function.append_basic_block("start")
         b.branch(start)
         b.position_at_end(start)
@@ -78,6 +79,8 @@ class Emitter:
         self.scratch = b.inttoptr(aligned, self.element.as_pointer())
         self.count, batch = self._word("count"), self._word("batch")
         self._compute(Extent.SHARED, 0)
+        self.has_remembered = b.reserve(BIT)
+        b.store(BIT(0), self.has_remembered)
         claim = b.append_basic_block("claim")
         b.branch(claim)
         b.position_at_end(claim)
@@ -94,6 +97,7 @@ class Emitter:
         self.filled = b.smaller(b.sub(self.count, self.first), I64(self.tile))
         self.present = b.first_lanes(self.filled, self.tile)
         self._read_points()
+        self._compute_from_counts()
         for depth in range(program.depth):
             self._compute(Extent.POINT, depth)
             self._reduce(depth)
@@ -133,13 +137,32 @@ class Emitter:
                         b.store(b.load(b.at(row(name), entry)), b.at(staged[node.number], lane))
         for node in inputs:
             source = staged[node.number] if node.number in staged else self._row(node.detail[0], self.first)
-            self.values[node.number] = b.convert(b.read(source, self.tile, self.present), F64)
+            value = b.read(source, self.tile, self.present)
+            self.values[node.number] = value if value.type.element == I64 else b.convert(value, F64)
+
+    def _compute_from_counts(self) -> None:
+        """Points have mostly taken equally many steps, so the last tile's results mostly still hold."""
+        b, program = self.b, self.program
+        slots, changed = {}, b.not_(b.load(self.has_remembered))
+        for node in program.counts:
+            counts = self.values[node.number]
+            last = slots[node.number] = b.reserve(counts.type)
+            differs = b.any_lane(b.icmp_signed("!=", counts, b.load(last)))
+            changed = b.select(changed, BIT(1), differs)
+        with b.if_then(changed):
+            for node in program.from_counts:
+                self._compute_node(node)
+                slots[node.number] = b.reserve(self.values[node.number].type)
+            for number, slot in slots.items():
+                b.store(self.values[number], slot)
+            b.store(BIT(1), self.has_remembered)
+        self.values.update({node.number: b.load(slots[node.number]) for node in program.from_counts})
 
     def _compute(self, extent: Extent, depth: int) -> None:
         """Everything of one extent and depth that is not a sweep's work."""
         b = self.b
         for node in self.program.nodes:
-            if node.extent != extent or node.depth != depth or node.is_rare:
+            if node.extent != extent or node.depth != depth or node.is_rare or node.number in self.values:
                 continue
             if node.operation == "literal":
                 self.values[node.number] = literal(F64, self.tile, node.detail)
@@ -179,20 +202,23 @@ class Emitter:
                 self.spilled[node.number] = self.b.reserve(self.element, self.tile)
                 self.b.write(self.b.narrow(self.values[node.number], self.element), self.spilled[node.number])
 
-    def _each_chunk(self, body: Callable[[Any, int, Any], None]) -> None:
-        """Call `body(offset, lanes, mask)` for each vector's worth of coordinates."""
-        b = self.b
-        if self.fixed_width is not None:
-            for offset in range(0, self.fixed_width, self.lanes):
-                left = self.fixed_width - offset
-                lanes = self.lanes if left > _WIDE_LANES else _WIDE_LANES
-                body(I64(offset), lanes, None if left >= lanes else b.first_lanes(left, lanes))
-            return
-        whole = b.and_(self.width, I64(-self.lanes))
-        with b.loop(I64(0), whole, self.lanes) as offset:
-            body(offset, self.lanes, None)
-        with b.if_then(b.icmp_signed("<", whole, self.width)):
-            body(whole, self.lanes, b.first_lanes(b.sub(self.width, whole), self.lanes))
+    def _fetch_ahead(self, sweep: int, point: Any) -> list[Any]:
+        """Each sweep fetches a share of the next tile, so that memory is busy throughout.
+
+        Returns the rows for the sweep to fetch as it goes. Rows that an index scatters do not run on
+        into each other, so the end of each is fetched here, as are their single numbers.
+        """
+        b, operands, rows = self.b, self.program.operands, []
+        ahead = b.smaller(b.add(point, I64(self.tile)), b.sub(self.count, I64(1)))
+        for swept in (True, False):
+            names = [name for name, operand in operands.items() if operand.swept == swept]
+            for name in names[sweep :: self.program.depth + 1]:
+                row = self._row(name, ahead)
+                if swept:
+                    rows.append(row)
+                if operands[name].index is not None:
+                    b.prefetch(b.at(row, b.sub(self.width, I64(1))) if swept else row)
+        return rows
 
     def _sweep(self, number: int, lane: Any, goals: list[Symbol], use: Callable[..., None]) -> None:
         """Evaluate `goals` along one point, handing each chunk to `use(values, offset, mask)`."""
@@ -200,9 +226,7 @@ class Emitter:
         point = b.add(self.first, lane)
         swept = [name for name, operand in self.program.operands.items() if operand.swept]
         rows = {name: self._row(name, point) for name in swept}
-        # Each sweep fetches a share of the next tile, so that memory is busy throughout.
-        ahead = b.smaller(b.add(point, I64(self.tile)), b.sub(self.count, I64(1)))
-        upcoming = [self._row(name, ahead) for name in swept[number :: self.program.depth + 1]]
+        upcoming = self._fetch_ahead(number, point)
         stored: set[int] = set()
 
         def chunk(offset: Any, lanes: int, mask: Any) -> None:
@@ -231,21 +255,22 @@ class Emitter:
                 row = b.add(lane, I64(kept[number] * self.tile))
                 return b.at(self.scratch, b.add(b.mul(row, self.padded), offset))
 
-            for row in upcoming:
-                b.prefetch(b.at(row, offset))
+            if self.fixed_width is None or offset.constant * size_of(self.element) % _CACHE_LINE == 0:
+                for row in upcoming:
+                    b.prefetch(b.at(row, offset))
             use([value(goal.number) for goal in goals], offset, mask)
 
         nodes = self.program.valid.graph.nodes
-        self._each_chunk(chunk)
+        b.each_chunk(self.fixed_width or self.width, self.lanes, self.wide, chunk)
         self.in_scratch |= stored
 
     def _reduce(self, sweep: int) -> None:
-        b, reductions = self.b, self.program.reductions(sweep)
+        b, wide, reductions = self.b, self.wide, self.program.reductions(sweep)
         vectors = list({source.number: source for node in reductions for source in node.inputs}.values())
         # Adding to minus zero changes nothing, so the first addition can be dropped.
-        empty = [literal(F64, _WIDE_LANES, -0.0 if node.operation == "dot" else 0.0) for node in reductions]
+        empty = [literal(F64, wide, -0.0 if node.operation == "dot" else 0.0) for node in reductions]
         running = [b.reserve(start.type) for start in empty]
-        totals = [b.reserve(F64, self.tile * _WIDE_LANES) for _ in reductions]
+        totals = [b.reserve(F64, self.tile * wide) for _ in reductions]
 
         def combine(node: Symbol, total: Any, term: Any) -> Any:
             return b.compute("add" if node.operation == "dot" else "larger", [total, term], F64)
@@ -253,10 +278,8 @@ class Emitter:
         def accumulate(values: list[Any], offset: Any, mask: Any) -> None:
             if mask is not None:
                 values = [b.select(mask, value, value.type(None)) for value in values]
-            for first in range(0, values[0].type.count, _WIDE_LANES):
-                parts = {
-                    n.number: b.part(v, first, _WIDE_LANES) for n, v in zip(vectors, values, strict=True)
-                }
+            for first in range(0, values[0].type.count, wide):
+                parts = {n.number: b.part(v, first, wide) for n, v in zip(vectors, values, strict=True)}
                 for node, total in zip(reductions, running, strict=True):
                     factors = [parts[source.number] for source in node.inputs]
                     term = b.compute("mul" if node.operation == "dot" else "abs", factors, F64)
@@ -268,9 +291,9 @@ class Emitter:
                 b.store(start, total)
             self._sweep(sweep, lane, vectors, accumulate)
             for total, rows in zip(running, totals, strict=True):
-                b.write(b.load(total), b.at(rows, b.mul(lane, I64(_WIDE_LANES))))
+                b.write(b.load(total), b.at(rows, b.mul(lane, I64(wide))))
         for node, rows in zip(reductions, totals, strict=True):
-            partial = [b.read(b.at(rows, i * _WIDE_LANES), _WIDE_LANES) for i in range(self.tile)]
+            partial = [b.read(b.at(rows, i * wide), wide) for i in range(self.tile)]
             self.values[node.number] = b.fold_rows(partial, functools.partial(combine, node))
 
     def _write(self, valid: Any) -> None:
@@ -279,7 +302,7 @@ class Emitter:
         staged = []
         for name, values in program.outputs.items():
             if self._is_consecutive(name):
-                b.write(self.values[values[0].number], self._row(name, self.first), valid)
+                b.write_mostly_all(self.values[values[0].number], self._row(name, self.first), valid)
             elif name not in swept:
                 for entry, node in enumerate(values):
                     staged.append((name, entry, b.reserve(self.pointers[name].type.pointee, self.tile)))

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from llvmlite import ir
 
+from .emit import WIDEST_UNROLLED
 from .kernel import compile_source
 from .simd import F32, F64, I32, I64, Builder
 
 Tensor = torch.Tensor
 
-_LANES = 8
 # An odd number near 2⁶⁴ over the golden ratio, which spreads consecutive rows over the high bits.
 _SPREAD = 0x9E3779B97F4A7C15 - 2**64
 
@@ -29,16 +29,17 @@ def sum_by_row(index: Tensor, values: Tensor, length: int) -> tuple[Tensor, Tens
     places = index.new_full((1 << bits,), -1, dtype=torch.int32)
     rows, sums = torch.empty_like(index), torch.empty_like(values)
     pointers = [tensor.data_ptr() for tensor in (index, places, rows, values, sums)]
-    sizes = [len(index), values.numel() // len(index), length, factor, shift, len(places) - 1]
+    width = values.numel() // len(index)
+    sizes = [len(index), width, length, factor, shift, len(places) - 1]
     job = (ctypes.c_int64 * 12)(-1, *pointers, *sizes)
-    _kernel(values.dtype)(job)
+    _kernel(values.dtype, width if width <= WIDEST_UNROLLED else None)(job)
     if job[0] < 0:
         raise IndexError(f"a sparse gradient names a row outside its {length} rows")
     return rows[: job[0]], sums[: job[0]]
 
 
 @functools.cache
-def _kernel(dtype: torch.dtype) -> Any:
+def _kernel(dtype: torch.dtype, fixed_width: int | None) -> Any:
     """A function of the job above, which leaves the number of distinct rows in its first word."""
     module, element = ir.Module("riemopt"), {torch.float32: F32, torch.float64: F64}[dtype]
     function = ir.Function(module, ir.FunctionType(ir.VoidType(), [I64.as_pointer()]), "kernel")
@@ -71,15 +72,19 @@ def _kernel(dtype: torch.dtype) -> Any:
         b.store(row, b.at(rows, place))
         b.store(b.add(b.load(count), b.zext(b.not_(seen), I64)), count)
 
-        with b.loop(I64(0), width, _LANES) as offset:
-            mask = b.first_lanes(b.sub(width, offset), _LANES)
-            term = b.read(b.at(values, b.add(b.mul(entry, width), offset)), _LANES, mask)
-            total = b.at(sums, b.add(b.mul(place, width), offset))
-            with b.if_else(seen) as (repeated, first):
-                with repeated:
-                    b.write(b.fadd(b.read(total, _LANES, mask), term), total, mask)
-                with first:
-                    b.write(term, total, mask)
+        source, total = b.at(values, b.mul(entry, width)), b.at(sums, b.mul(place, width))
+
+        def put(is_repeat: bool, offset: Any, lanes: int, mask: Any) -> None:
+            term = b.read(b.at(source, offset), lanes, mask)
+            if is_repeat:
+                term = b.fadd(b.read(b.at(total, offset), lanes, mask), term)
+            b.write(term, b.at(total, offset), mask)
+
+        with b.if_else(seen) as branches:
+            for branch, is_repeat in zip(branches, (True, False), strict=True):
+                with branch:
+                    lanes = b.register_lanes(element)
+                    b.each_chunk(fixed_width or width, lanes, lanes, functools.partial(put, is_repeat))
     b.store(b.load(count), job)
     b.ret_void()
     return compile_source(str(module))

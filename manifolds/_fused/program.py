@@ -31,6 +31,10 @@ class Operand:
         return math.prod(self.shape)
 
     @property
+    def is_count(self) -> bool:
+        return self.dtype == torch.int64 and self.size == 1
+
+    @property
     def swept(self) -> bool:
         """Whether SIMD lanes run along its coordinates rather than across points."""
         return len(self.shape) == 1 and self.size > 1
@@ -65,6 +69,8 @@ class Program:
         }
         self.nodes = graph.needed_for([self.valid, *(v for values in self.outputs.values() for v in values)])
         self.depth = max(node.depth for node in self.nodes)
+        self.counts = [n for n in self.nodes if n.operation == "input" and operands[n.detail[0]].is_count]
+        self.from_counts = _determined_by(self.counts, self.nodes)
         self.kept: dict[int, int] = {}
         computed: set[int] = set()
         for depth in range(self.depth):
@@ -85,6 +91,19 @@ class Program:
             elif node.number not in computed:
                 computed.add(node.number)
                 pending.extend(node.inputs)
+
+
+def _determined_by(sources: Sequence[Symbol], nodes: Sequence[Symbol]) -> list[Symbol]:
+    """The per-point nodes that need nothing but `sources` and shared values."""
+    known, found = {node.number for node in sources}, []
+    for node in nodes:
+        is_plain = (
+            node.extent == Extent.POINT and not node.is_rare and node.operation not in ("input", "rarely")
+        )
+        if is_plain and all(n.extent == Extent.SHARED or n.number in known for n in node.inputs):
+            known.add(node.number)
+            found.append(node)
+    return found
 
 
 def _input(graph: Graph, name: str, operand: Operand) -> Value:

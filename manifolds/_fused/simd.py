@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from llvmlite import ir
+from llvmlite import binding, ir
 
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BIT, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
@@ -25,6 +25,11 @@ def size_of(kind: Any) -> int:
     return int(_suffix(kind)[1:]) // 8
 
 
+def has_avx512() -> bool:
+    """Whether there are 32 registers of 64 bytes, with cheap masks. Otherwise code is laid out for AVX2."""
+    return bool(binding.get_host_cpu_features().get("avx512f"))
+
+
 def literal(kind: Any, lanes: int, value: Any) -> Any:
     return ir.Constant(ir.VectorType(kind, lanes), [value] * lanes)
 
@@ -33,7 +38,18 @@ def _indices(values: Sequence[int], kind: Any = I32) -> Any:
     return ir.Constant(ir.VectorType(kind, len(values)), list(values))
 
 
+def _lanes_in(mask: Any) -> int:
+    return sum(int(bit.constant) for bit in mask.constant)
+
+
 class Builder(ir.IRBuilder):
+    def __init__(self, block: Any) -> None:
+        super().__init__(block)
+        self.avx512 = has_avx512()
+
+    def register_lanes(self, element: Any) -> int:
+        return (64 if self.avx512 else 32) // size_of(element)
+
     def invoke_named(self, name: str, result: Any, *arguments: Any) -> Any:
         function = self.module.globals.get(name)
         if function is None:
@@ -54,6 +70,23 @@ class Builder(ir.IRBuilder):
         counter.add_incoming(self.add(counter, I64(step)), self.block)
         self.branch(test)
         self.position_at_end(after)
+
+    def each_chunk(self, width: Any, lanes: int, least: int, body: Callable[[Any, int, Any], None]) -> None:
+        """Call `body(offset, lanes, mask)` along a row.
+
+        A width that is known now is unrolled, and its last chunk shrinks to a multiple of `least` lanes.
+        """
+        if isinstance(width, int):
+            for offset in range(0, width, lanes):
+                left = width - offset
+                used = min(lanes, left + -left % least)
+                body(I64(offset), used, None if left >= used else self.first_lanes(left, used))
+            return
+        whole = self.and_(width, I64(-lanes))
+        with self.loop(I64(0), whole, lanes) as offset:
+            body(offset, lanes, None)
+        with self.if_then(self.icmp_signed("<", whole, width)):
+            body(whole, lanes, self.first_lanes(self.sub(width, whole), lanes))
 
     def reserve(self, kind: Any, count: int = 1) -> Any:
         """Stack space that lasts for the whole call."""
@@ -81,6 +114,10 @@ class Builder(ir.IRBuilder):
 
     def read(self, pointer: Any, lanes: int, mask: Any = None) -> Any:
         """Consecutive values; zero in the lanes that `mask` leaves out."""
+        if isinstance(mask, ir.Constant) and not self.avx512:
+            exact = self.read(pointer, count := _lanes_in(mask))
+            padding = _indices([min(lane, count) for lane in range(lanes)])
+            return self.shuffle_vector(exact, exact.type(None), padding)
         kind = ir.VectorType(pointer.type.pointee, lanes)
         align, pointer = size_of(kind.element), self.bitcast(pointer, kind.as_pointer())
         if mask is None:
@@ -91,7 +128,7 @@ class Builder(ir.IRBuilder):
     def write(self, value: Any, pointer: Any, mask: Any = None) -> None:
         if isinstance(mask, ir.Constant):
             # A masked store would hold up the load of the next row, which its unused lanes overlap.
-            value, mask = self.part(value, 0, sum(bit.constant for bit in mask.constant)), None
+            value, mask = self.part(value, 0, _lanes_in(mask)), None
         value = self.convert(value, pointer.type.pointee)
         align, pointer = size_of(value.type.element), self.bitcast(pointer, value.type.as_pointer())
         if mask is None:
@@ -99,6 +136,15 @@ class Builder(ir.IRBuilder):
         else:
             name = f"llvm.masked.store.{_suffix(value.type)}.p0"
             self.invoke_named(name, ir.VoidType(), value, pointer, I32(align), mask)
+
+    def write_mostly_all(self, value: Any, pointer: Any, mask: Any) -> None:
+        """`write` for a mask that seldom has gaps. AMD's masked stores are slow before AVX-512."""
+        value = self.convert(value, pointer.type.pointee)
+        with self.if_else(self.any_lane(self.not_(mask)), likely=False) as (some, all_lanes):
+            with some:
+                self.write(value, pointer, mask)
+            with all_lanes:
+                self.write(value, pointer)
 
     def prefetch(self, pointer: Any) -> None:
         address = self.bitcast(pointer, I8.as_pointer())

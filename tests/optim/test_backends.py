@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import riemopt
-from manifolds._fused import Kernel, kernel, threads
+from manifolds._fused import Kernel, grouping, kernel, simd, threads
 from riemopt.optim import _fused_backend
 
 from .support import F32, F64, assert_same, each_rule, each_space, optimizer, snapshot, step_rows, table, twin
@@ -94,6 +94,28 @@ def test_kernels_for_older_processors(cpu, monkeypatch):
     monkeypatch.setattr(_fused_backend, "_kernels", {})
     compare("Adam", table("ball", 45, F32), "dense", 2e-5)
     compare("Rprop", riemopt.ManifoldParameter(riemopt.Sphere().random(9, 70)), "rows", 2e-5)
+
+
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize("width", [3, 10, 23, 70])
+def test_both_layouts_of_a_kernel_on_any_processor(avx512, width, monkeypatch):
+    monkeypatch.setattr(simd, "has_avx512", lambda: avx512)
+    monkeypatch.setattr(_fused_backend, "_kernels", {})
+    monkeypatch.setattr(grouping, "_kernel", grouping._kernel.__wrapped__)
+    compare("Adam", riemopt.ManifoldParameter(riemopt.PoincareBall().random(70, width)), "sparse", 2e-5)
+    compare("Rprop", riemopt.ManifoldParameter(riemopt.Sphere().random(70, width, dtype=F64)), "dense", 1e-12)
+
+
+@pytest.mark.parametrize("late", [[0], [31], [32], [199], list(range(64, 128))], ids=lambda rows: rows[-1])
+def test_a_row_that_is_behind_gets_its_own_bias_correction(late):
+    # Under a steady gradient, every step of Adam is as long as the learning rate.
+    p = torch.zeros(200, 3, dtype=F64, requires_grad=True)
+    adam = riemopt.RiemannianAdam([p], lr=0.5, eps=0, fused=True)
+    p.grad = torch.ones_like(p)
+    adam.step(rows=[row for row in range(200) if row not in late])
+    adam.step()
+    expected = torch.full_like(p, -1).index_fill(0, torch.tensor(late), -0.5)
+    assert_same(p.detach(), expected, 1e-12)
 
 
 def test_fused_true_raises_without_a_kernel():

@@ -13,11 +13,11 @@ import torch
 import riemopt
 from manifolds._geoopt import geoopt
 
-RATES = (0.003, 0.01, 0.03, 0.1, 0.3, 1.0)
+RATES = (0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 MOST_STEPS = 300
 
 
-def race(start, goal, patience=10.0):
+def race(start, goal, patience=30.0):
     """The seconds, steps and rate of the fastest run of `start(rate) -> (optimizer, loss)` to `goal`."""
     best = (patience, math.inf, math.nan)
     # The first run is left out, since it compiles.
@@ -56,15 +56,17 @@ def subspace():
 
     def parametrized(rate):
         layer = torch.nn.Linear(64, 1024, bias=False)
-        geotorch.orthogonal(layer, "weight")
+        # Its default, the matrix exponential, takes seconds for each step at this size.
+        geotorch.orthogonal(layer, "weight", triv="cayley")
         layer.weight = x
+        # This rate is for each coordinate, where the others' is for the whole matrix.
         return torch.optim.Adam(layer.parameters(), lr=rate / 100), lambda: loss(None, layer.weight)
 
     return -0.999 * spectrum[:64].sum(), {
         "riemopt": with_library(riemopt, riemopt.Stiefel(), x, loss),
         "geoopt": with_library(geoopt, geoopt.Stiefel(), x, loss),
         "geoopt, canonical=False": with_library(geoopt, geoopt.Stiefel(canonical=False), x, loss),
-        "GeoTorch": parametrized,
+        "GeoTorch, Cayley map": parametrized,
     }
 
 

@@ -36,10 +36,9 @@ print(steps(200_000))
 
 def run(script, cache):
     start = time.perf_counter()
-    command, environment = (
-        [sys.executable, "-W", "ignore", "-c", script],
-        {**os.environ, "NUMBA_CACHE_DIR": cache},
-    )
+    command = [sys.executable, "-W", "ignore", "-c", script]
+    # An installed package has bytecode, and a checkout must be allowed some to compare with it.
+    environment = {**os.environ, "NUMBA_CACHE_DIR": cache, "PYTHONDONTWRITEBYTECODE": ""}
     output = subprocess.run(command, env=environment, check=True, capture_output=True, text=True).stdout
     return time.perf_counter() - start, output
 
@@ -47,7 +46,7 @@ def run(script, cache):
 def main():
     for name, sparse in (("RiemannianAdam", ""), ("SparseRiemannianAdam", ".to_sparse(1)")):
         times = {"cold": [], "warm": [], "geoopt": []}
-        for _ in range(3):
+        for _ in range(5):
             # Steps keep no cache today; the two cases would show it if they came to need one.
             with tempfile.TemporaryDirectory() as cache:
                 for case, seconds in times.items():

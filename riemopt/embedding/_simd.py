@@ -81,9 +81,11 @@ def columnwise(formula: Formula, reads: tuple[int, ...], writes: tuple[int, ...]
     """
 
     def emit(b: Builder, work: Any, count: Any, constants: Any) -> None:
-        shared, rows = _splats(b, constants, LANES), {row: _row(b, work, I64(row)) for row in reads + writes}
-        with b.loop(I64(0), count, LANES) as column:
-            loaded = [b.read(b.at(rows[row], column), LANES) for row in reads]
+        # Two registers for each value hide latency, and more would spill.
+        lanes = 2 * b.register_lanes(F64)
+        shared, rows = _splats(b, constants, lanes), {row: _row(b, work, I64(row)) for row in reads + writes}
+        with b.loop(I64(0), count, lanes) as column:
+            loaded = [b.read(b.at(rows[row], column), lanes) for row in reads]
             for row, result in zip(writes, _apply(b, formula, loaded + shared), strict=True):
                 b.write(result, b.at(rows[row], column))
 

@@ -35,6 +35,7 @@ class VectorisedDensity:
             self.path, self.reason = "looped", f"torch.vmap refused it ({_first_sentence(error)})"
             self._plain = self._looped
         self._evaluate: Batched = self._plain
+        self._gradient: Batched | None = None
 
     def __call__(self, x: Sequence[Tensor]) -> State:
         try:
@@ -43,6 +44,15 @@ class VectorisedDensity:
             log_prob, *grad = self._looped(*x)
         return State(x, log_prob, grad)
 
+    def gradient(self, x: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The gradient alone, which is all that the inside of a trajectory needs."""
+        if self.path == "traced" and self._gradient is not None:
+            try:
+                return self._gradient(*x)
+            except torch.linalg.LinAlgError:
+                pass
+        return self(x).grad
+
     def speed_up(self, here: Sequence[Tensor], elsewhere: Sequence[Tensor]) -> None:
         """Record the density `here`, and use the recording if it is right `elsewhere` too."""
         self._look_for_randomness(here)
@@ -50,12 +60,12 @@ class VectorisedDensity:
             return
         try:
             replay = record(self._vectorised, here)
-            faithful = all(self._is_faithful(replay, x) for x in (elsewhere, here) * 2)
+            faithful = all(self._is_faithful(replay.whole, x) for x in (elsewhere, here) * 2)
         except Exception as error:
             self.reason = f"it could not be traced ({_first_sentence(error)})"
             return
         if faithful:
-            self.path, self._evaluate = "traced", replay
+            self.path, self._evaluate, self._gradient = "traced", replay.whole, replay.tail
         else:
             self.reason = "it does work outside PyTorch, or keeps state, which tracing would freeze"
 

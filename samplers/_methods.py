@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ._density import VectorisedDensity
 from ._dynamics import Dynamics
 from ._nuts import nuts_transition
 from ._settings import Settings
 from ._trajectory import trial_length
 from ._transitions import (
     DIVERGENCE,
-    Density,
     State,
     acceptance,
     hamiltonian_transition,
@@ -54,7 +54,7 @@ class Method:
         self,
         settings: Settings,
         blocks: list[Dynamics],
-        density: Density,
+        density: VectorisedDensity,
         generator: torch.Generator,
         rng: np.random.Generator,
     ) -> None:
@@ -88,7 +88,9 @@ class Hamiltonian(Method):
         else:
             steps = self._jittered(steps)
         n_steps = max(round(length), 1)
-        state, info = hamiltonian_transition(self.blocks, self.density, state, steps, n_steps, self.generator)
+        state, info = hamiltonian_transition(
+            self.blocks, self.density, state, steps, n_steps, self.generator, gradient=self.density.gradient
+        )
         stats = {"energy_error": info.error, "energy": info.energy, "n_steps": n_steps}
         return Iteration(state, stats, acceptance(info.error) if tuning else None, length)
 

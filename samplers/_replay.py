@@ -30,14 +30,22 @@ class NotReplayableError(RuntimeError):
     """The function turned a value that depends on its input into a Python value."""
 
 
-def record(function: Function, inputs: Sequence[Tensor]) -> Function:
-    """A function that repeats the operations of `function(*inputs)` on other inputs of the same layout.
+class Replay(NamedTuple):
+    """`whole` gives every output. `tail` gives all but the first, and skips the work that only it needs."""
+
+    whole: Function
+    tail: Function
+
+
+def record(function: Function, inputs: Sequence[Tensor]) -> Replay:
+    """Functions that repeat the operations of `function(*inputs)` on other inputs of the same layout.
 
     Python control flow and any work done outside PyTorch are frozen, so the caller must check the result.
     """
     with _Recorder() as recorder:
         outputs = function(*inputs)
-    return _Program(inputs, recorder.calls).compile(outputs)
+    program = _Program(inputs, recorder.calls)
+    return Replay(program.compile(outputs), program.compile(outputs[1:]))
 
 
 class _Call(NamedTuple):

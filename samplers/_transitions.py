@@ -29,6 +29,7 @@ class State(NamedTuple):
 
 
 Density = Callable[[Sequence[Tensor]], State]
+Gradient = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 
 
 class Point(NamedTuple):
@@ -59,16 +60,24 @@ def launch(
 
 
 def leapfrog(
-    blocks: Sequence[Dynamics], density: Density, start: Point, steps: Sequence[Step], n_steps: int
+    blocks: Sequence[Dynamics],
+    density: Density,
+    start: Point,
+    steps: Sequence[Step],
+    n_steps: int,
+    gradient: Gradient | None = None,
 ) -> tuple[Point, Tensor]:
-    """The end of `n_steps` steps of half kick, geodesic flow and half kick, and each chain's energy there."""
-    state, velocities = start.state, list(start.velocities)
+    """The end of `n_steps` steps of half kick, geodesic flow and half kick, and each chain's energy there.
+
+    `gradient` is a cheaper way to the density's gradient, if there is one.
+    """
+    x, grad, velocities = list(start.state.x), start.state.grad, list(start.velocities)
     for n in range(n_steps):
-        x = list(state.x)
+        if n:
+            grad = gradient(x) if gradient else density(x).grad
         for i, block in enumerate(blocks):
-            x[i], velocities[i] = block.leap(x[i], velocities[i], state.grad[i], steps[i], 1.0 if n else 0.5)
-        state = density(x)
-    kinetic = []
+            x[i], velocities[i] = block.leap(x[i], velocities[i], grad[i], steps[i], 1.0 if n else 0.5)
+    state, kinetic = density(x), []
     for i, block in enumerate(blocks):
         velocities[i], share = block.land(state.x[i], velocities[i], state.grad[i], steps[i])
         kinetic.append(share)
@@ -83,13 +92,14 @@ def hamiltonian_transition(
     n_steps: int,
     generator: torch.Generator | None,
     temperature: float = 1.0,
+    gradient: Gradient | None = None,
 ) -> tuple[State, HamiltonianInfo]:
     """Geodesic leapfrog from a fresh velocity, then one Metropolis test for each chain.
 
     With one step this is the Metropolis-adjusted Langevin algorithm.
     """
     point, energy = launch(blocks, state, generator, math.sqrt(temperature))
-    point, end_energy = leapfrog(blocks, density, point, steps, n_steps)
+    point, end_energy = leapfrog(blocks, density, point, steps, n_steps, gradient)
     error = energy_error(end_energy, energy)
     if temperature != 1:
         error /= temperature

@@ -153,11 +153,12 @@ def test_a_replay_equals_the_function_on_new_inputs(function):
     replay = record(function, [torch.randn(4, 3, generator=generator)])
     for _ in range(3):
         x = torch.randn(4, 3, generator=generator)
-        torch.testing.assert_close(replay(x), list(function(x)))
+        torch.testing.assert_close(replay.whole(x), list(function(x)))
+        torch.testing.assert_close(replay.tail(x), list(function(x))[1:])
 
 
 def test_a_replay_draws_fresh_random_numbers_and_refuses_a_branch():
-    replay = record(lambda x: [x + torch.rand(3)], [torch.zeros(3)])
+    replay = record(lambda x: [x + torch.rand(3)], [torch.zeros(3)]).whole
     assert not torch.equal(replay(torch.zeros(3))[0], replay(torch.zeros(3))[0])
     with pytest.raises(NotReplayableError):
         record(lambda x: [x * x.sum().item()], [torch.zeros(3)])

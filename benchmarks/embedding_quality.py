@@ -1,4 +1,4 @@
-"""MAP, mean rank and time with the default settings, on the mammals and on WordNet's nouns."""
+"""MAP, mean rank and time with the default settings, on WordNet's nouns and on random hierarchies."""
 
 import argparse
 import resource
@@ -7,7 +7,7 @@ import time
 
 import riemopt
 
-from ._hierarchies import add_graph_option, load, subtree
+from ._hierarchies import add_graph_option, load, random_hierarchy, subtree
 
 SUBTREES = ["animal.n.01", "plant.n.02", "communication.n.02", "location.n.01", "act.n.02"]
 
@@ -18,13 +18,13 @@ def peak_gigabytes():
     )
 
 
-def report(name, edges, dim):
+def report(name, edges, dim, sample=None):
     start = time.perf_counter()
     model = riemopt.PoincareEmbedding(dim, closure=True, seed=0).fit(edges)
     trained = time.perf_counter()
-    scores = model.evaluate()
+    scores = model.evaluate(sample=sample)
     print(
-        f"{name:20} {len(edges.names):6,} nodes, dim {dim:2}, {model.epochs_:4} epochs: "
+        f"{name:20} {len(edges.names):9,} nodes, dim {dim:2}, {model.epochs_:4} epochs: "
         f"MAP {scores.map:.4f}, mean rank {scores.mean_rank:.3f}; training {trained - start:5.1f} s, "
         f"scoring {time.perf_counter() - trained:4.1f} s, peak memory {peak_gigabytes():.2f} GB",
         flush=True,
@@ -37,7 +37,13 @@ def main():
     parser.add_argument(
         "--skip-whole", action="store_true", help="leave out the whole graph, which is slowest"
     )
+    parser.add_argument("--million", action="store_true", help="only a random hierarchy of a million nodes")
     options = parser.parse_args()
+    if options.million:
+        report("random, 5,000 scored", random_hierarchy(10**6), 10, sample=5000)
+        return
+    for size in (10, 5000):
+        report("random", random_hierarchy(size), 10)
     for dim in (5, 2):
         report("mammals", riemopt.wordnet_mammals(), dim)
     edges = load(options.graph)

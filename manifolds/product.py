@@ -24,8 +24,11 @@ torch.serialization.add_safe_globals([torch.nn.ModuleList])
 def _join(parts: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Tensor:
     """The parts side by side along one axis, with their leading axes broadcast."""
     flat = [_flatten(part, len(shape)) for part, shape in zip(parts, shapes, strict=True)]
-    batch = torch.broadcast_shapes(*[part.shape[:-1] for part in flat])
-    return torch.cat([part.expand(*batch, part.shape[-1]) for part in flat], -1)
+    # Broadcasting shapes costs far more than joining small tensors.
+    if any(part.shape[:-1] != flat[0].shape[:-1] for part in flat):
+        batch = torch.broadcast_shapes(*[part.shape[:-1] for part in flat])
+        flat = [part.expand(*batch, part.shape[-1]) for part in flat]
+    return torch.cat(flat, -1)
 
 
 def _flatten(part: Tensor, axes: int) -> Tensor:

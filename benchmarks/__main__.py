@@ -1,4 +1,4 @@
-"""Every comparison of speed, one process after another. It takes about half an hour."""
+"""Every comparison of speed, one process after another. It takes up to an hour."""
 
 import subprocess
 import sys

@@ -9,6 +9,9 @@ from ._descent import Method
 from ._line_search import is_negligible
 from ._problem import Evaluation
 
+# Step lengths, in roundings. With only a few, all may happen to leave a noisy loss unchanged.
+_NOISE_PROBES = (3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23)
+
 
 class Stop(enum.Enum):
     """A status, as in SciPy, and its message."""
@@ -103,7 +106,7 @@ class Run:
     def _found_more_noise(self) -> bool:
         """Measure the loss's own rounding: cancellation inside it may be what hid the way down."""
         here, eps = self.best, self.space.eps
-        changes = [abs(self._probe(roundings * eps).loss - here.loss) for roundings in (5, 11, 23)]
+        changes = [abs(self._probe(roundings * eps).loss - here.loss) for roundings in _NOISE_PROBES]
         noise = 4 * max(changes) if math.isfinite(sum(changes)) else 0.0
         if not 2 * here.noise < noise <= eps**0.5 * max(abs(here.loss), abs(self.start.loss)):
             return False

@@ -32,6 +32,22 @@ def test_the_answer_of_linear_algebra_to_full_precision(make, method):
     assert torch.equal(result.x, problem.x) and result.fun == problem.loss().item() and problem.x.grad is None
 
 
+@pytest.mark.parametrize("method", ["lbfgs", "cg"])
+def test_noise_is_found_although_some_nearby_losses_are_equal(method):
+    # The loss is too high by 1e-11, except at the start and at some points a few roundings from it.
+    start, eps = 1 + 1e-8, torch.finfo(F64).eps
+    x = flat(start)
+
+    def loss():
+        roundings = round((start - x.item()) / eps)
+        return (
+            1 + (x - 1).square().sum() + (0 if roundings in (0, 4, 5, 6, 10, 11, 12, 22, 23, 24) else 1e-11)
+        )
+
+    assert riemopt.minimize(loss, x, method).success
+    assert abs(x.item() - 1) < 1e-14
+
+
 @each_method
 @pytest.mark.parametrize("dtype", [torch.float32, torch.complex128])
 def test_other_dtypes(method, dtype):

@@ -43,16 +43,6 @@ def margin(norm2: Value, c: Value) -> Value:
     return ops.where(exact < _OUTSIDE, math.nan, ops.at_least(exact, _LEAST_MARGIN))
 
 
-def distance(gap: Value, a: Value, b: Value, c: Value) -> Value:
-    """The distance between points that are `gap` = |e| apart in coordinates."""
-    return 2 / ops.sqrt(c) * ops.asinh(gap * ops.sqrt(c / (a * b)))
-
-
-def distance_slope(gap2: Value, a: Value, b: Value, c: Value) -> Value:
-    """The k in ∂dist/∂x = k·(c|e|²x/a − e) and ∂dist/∂y = k·(c|e|²y/b + e); zero where e is."""
-    return ops.ratio(2.0, ops.root(gap2 * (a * b + c * gap2)))
-
-
 @dataclass(frozen=True)
 class BallGeometry(VectorGeometry):
     c: Value

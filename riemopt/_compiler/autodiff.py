@@ -6,7 +6,7 @@ products then come from theirs, so the backward pass seldom needs more sweeps th
 
 import functools
 import operator
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from . import ops
 from .graph import Extent, Joined, Symbol
@@ -40,6 +40,12 @@ def gradients(objective: Symbol, widths: Mapping[str, int]) -> dict[str, Value]:
                     _total(share, made_before) if is_broadcast else share
                 )
     return found
+
+
+def slopes(objective: Symbol, inputs: Sequence[Symbol]) -> list[Value]:
+    """The derivatives of `objective` by operands that hold one number for each point."""
+    found = gradients(objective, {number.detail[0]: 1 for number in inputs})
+    return [objective.graph.lift(slope.piece(0, 1)) for slope in found.values()]
 
 
 def _varying(nodes: Iterable[Symbol], names: Mapping[str, int]) -> set[int]:

@@ -38,7 +38,7 @@ class Schedule:
 
     def __init__(self, program: Program, expansions: Expansions, unrolled: bool = False) -> None:
         self.graph = Graph(expansions)
-        lowered = _copy(program.nodes, self.graph, unrolled)
+        lowered = copy_nodes(program.nodes, self.graph, unrolled)
         self.valid = lowered[program.valid.number]
         self.pieces = [piece._replace(value=lowered[piece.value.number]) for piece in program.pieces]
         if unrolled:
@@ -73,7 +73,7 @@ class Schedule:
         return [found[key] for key in sorted(found)]
 
 
-def _copy(nodes: Sequence[Symbol], graph: Graph, unrolled: bool) -> dict[int, Value]:
+def copy_nodes(nodes: Sequence[Symbol], graph: Graph, unrolled: bool = False) -> dict[int, Value]:
     """`nodes`, by their numbers, recorded again under the expansions of `graph`."""
     copies: dict[int, Value] = {}
     for node in nodes:

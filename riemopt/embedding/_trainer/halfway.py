@@ -15,8 +15,9 @@ import math
 import numpy as np
 
 from riemopt._compiler import ops
+from riemopt._compiler.autodiff import slopes
 from riemopt._compiler.ops import Value
-from riemopt.manifolds._formulas.ball import distance, distance_slope, margin
+from riemopt.manifolds._formulas.ball import margin
 
 # No node goes farther than 15 from the origin, so that it is inside the ball in float32 as well.
 LIMIT = math.tanh(15 / 4)
@@ -31,23 +32,23 @@ def halved(points: np.ndarray) -> np.ndarray:
     return points / (1 + np.sqrt(1 - np.square(points).sum(1, keepdims=True)))
 
 
-def _doubling(norm2: Value) -> Value:
-    """The s of a halfway point. The margin of its x is (s − 1)²."""
-    # Another thread may be halfway through a row, which can leave it just beyond the limit.
-    return 2 / (1 + ops.at_most(norm2, LIMIT**2))
+def remoteness(other2: Value, gap2: Value, child2: Value) -> tuple[Value]:
+    """sinh²(dist(x_u, x_v) / 2), which is |x_v − x_u|² over the product of their margins."""
+    wide2 = gap2 * (1 + child2) * (1 + other2) - (other2 - child2) ** 2
+    return (4 * ops.at_least(wide2, 0.0) * (1 / ((1 - child2) * (1 - other2)) ** 2),)
 
 
-def compare(other2: Value, gap2: Value, child2: Value, sharpness: Value) -> tuple[Value, Value, Value]:
-    """s_v, |x_v − x_u|², and the nearness exp(−sharpness · dist(x_u, x_v))."""
-    s_u, s_v = _doubling(child2), _doubling(other2)
-    wide2 = ops.at_least(s_u * s_v * gap2 - (s_u - s_v) ** 2, 0.0)
-    apart = distance(ops.sqrt(wide2), (s_u - 1) ** 2, (s_v - 1) ** 2, 1.0)
-    return s_v, wide2, 1 / (1 + ops.expm1(sharpness * apart))
+def _distance(other2: Value, gap2: Value, child2: Value) -> Value:
+    return 2 * ops.asinh(ops.root(*remoteness(other2, gap2, child2)))
+
+
+def nearness(other2: Value, gap2: Value, child2: Value, sharpness: Value) -> tuple[Value]:
+    return (ops.exp(-sharpness * _distance(other2, gap2, child2)),)
 
 
 def descend(norm2: Value, along: Value, square: Value, rate: Value) -> tuple[Value, Value]:
     """The p and q for which p·y + q·g ends a step against the gradient g, given |y|², ⟨y, g⟩ and |g|²."""
-    a = margin(ops.at_most(norm2, LIMIT**2), 1.0)
+    a = margin(norm2, 1.0)
     length = 0.5 * rate * a * ops.sqrt(square)
     clip = ops.shrink(length, LONGEST_STEP)
     half_length2 = (0.5 * clip * length) ** 2
@@ -61,19 +62,14 @@ def descend(norm2: Value, along: Value, square: Value, rate: Value) -> tuple[Val
     return inside * p, inside * q
 
 
-def pair_step(
-    other2: Value, gap2: Value, pull: Value, rate: Value, s_v: Value, wide2: Value, child2: Value
-) -> tuple[Value, ...]:
+def pair_step(other2: Value, gap2: Value, pull: Value, rate: Value, child2: Value) -> tuple[Value, ...]:
     """What a loss of `pull` times their distance does to a pair.
 
     Returns p, q, r and t: y_v steps to p·y_v + q·e, and the gradient of y_u is r·e + t·y_u.
     """
-    s_u = _doubling(child2)
-    slope = pull * distance_slope(wide2, (s_u - 1) ** 2, (s_v - 1) ** 2, 1.0)
-    # The gradient of y_v is across·e + radial_v·y_v.
-    across = slope * s_u * s_v
-    radial_u = slope * s_u * s_u * (wide2 * (1 / (s_u - 1)) - 0.5 * s_v * gap2 + s_u - s_v)
-    radial_v = slope * s_v * s_v * (wide2 / (s_v - 1) - 0.5 * s_u * gap2 + s_v - s_u)
+    # The gradient of y_v is across·e + radial_v·y_v, and each square brings a factor of 2.
+    loss = pull * _distance(other2, gap2, child2)
+    radial_v, across, radial_u = slopes(2 * loss, [other2, gap2, child2])
     outward = 0.5 * (other2 - child2 + gap2)
     along = radial_v * other2 + across * outward
     square = abs(radial_v * along + across * (radial_v * outward + across * gap2))

@@ -11,45 +11,77 @@ from typing import Any
 
 import numpy as np
 
-from .halfway import compare, descend, pair_step
+from .halfway import LIMIT, descend, nearness, pair_step, remoteness
 from .jit import jit
 from .negatives import draw_negatives, remember_rivals
 from .simd import blend_row, columnwise, evaluate, measure_row, prefetch_row
 
 # Rows of the scratch array, which has a column for each member.
-WORK_ROWS = 11
-_OTHER2, _GAP2, _PULL, _RATE, _S, _WIDE2, _NEARNESS, _P, _Q, _R, _T = range(WORK_ROWS)
+WORK_ROWS = 10
+_OTHER2, _GAP2, _REMOTENESS, _PULL, _RATE, _NEARNESS, _P, _Q, _R, _T = range(WORK_ROWS)
 
-_compare = columnwise(compare, (_OTHER2, _GAP2), (_S, _WIDE2, _NEARNESS))
-_pair_step = columnwise(pair_step, (_OTHER2, _GAP2, _PULL, _RATE, _S, _WIDE2), (_P, _Q, _R, _T))
+_remoteness = columnwise(remoteness, (_OTHER2, _GAP2), (_REMOTENESS,))
+_nearness = columnwise(nearness, (_OTHER2, _GAP2), (_NEARNESS,))
+_pair_step = columnwise(pair_step, (_OTHER2, _GAP2, _PULL, _RATE), (_P, _Q, _R, _T))
 _descend = evaluate(descend)
+
+
+@jit
+def measure(
+    table: np.ndarray, node: int, members: np.ndarray, work: np.ndarray, vectors: np.ndarray
+) -> float:
+    """Fill in how far each member is from `node`. Returns the node's |y|², and leaves y in `vectors[0]`."""
+    for member in members:
+        prefetch_row(table, member)
+    child2 = 0.0
+    for k in range(vectors.shape[1]):
+        vectors[0, k], vectors[1, k] = table[node, k], 0.0
+        child2 += vectors[0, k] * vectors[0, k]
+    # Another thread may be halfway through a row, which can leave it just beyond the limit.
+    child2 = min(child2, LIMIT**2)
+    for j in range(len(members)):
+        other2, work[_GAP2, j] = measure_row(table, members[j], vectors)
+        work[_OTHER2, j] = min(other2, LIMIT**2)
+    _remoteness(work, len(members), (child2,))
+    return child2
+
+
+@jit
+def keep_near(members: np.ndarray, positives: int, reach: float, work: np.ndarray) -> int:
+    """Drop each negative whose cosh(distance) is over `reach` times every ancestor's, and count who stays."""
+    farthest = 0.0
+    for j in range(positives):
+        farthest = max(farthest, work[_REMOTENESS, j])
+    count, bound = positives, reach * (farthest + 0.5) - 0.5
+    for j in range(positives, len(members)):
+        members[count], work[_OTHER2, count], work[_GAP2, count] = (
+            members[j],
+            work[_OTHER2, j],
+            work[_GAP2, j],
+        )
+        count += work[_REMOTENESS, j] < bound
+    return count
 
 
 @jit
 def step(
     table: np.ndarray,
     node: int,
+    child2: float,
     members: np.ndarray,
     weights: np.ndarray,
     pace: Any,
     work: np.ndarray,
     vectors: np.ndarray,
 ) -> float:
-    """One step on `node` and its `members`, of which the first `len(weights)` are ancestors.
+    """One step on `node` and its measured `members`, of which the first `len(weights)` are ancestors.
 
     Returns the loss Σᵢ wᵢ·log(1 + Σₙ exp(β·(dᵢ − dₙ))) / β over ancestors i and negatives n.
     """
     width, count, positives = vectors.shape[1], len(members), len(weights)
-    child2 = 0.0
-    for k in range(width):
-        vectors[0, k], vectors[1, k] = table[node, k], 0.0
-        child2 += vectors[0, k] * vectors[0, k]
     for j in range(count):
-        prefetch_row(table, members[j])
-    for j in range(count):
-        work[_OTHER2, j], work[_GAP2, j] = measure_row(table, members[j], vectors)
         work[_RATE, j] = pace.lr * table[members[j], -1]
-    _compare(work, count, (child2, pace.sharpness))
+    _nearness(work, count, (child2, pace.sharpness))
 
     # The pull on a member is the derivative of the loss with respect to its distance.
     crowd = loss = push = 0.0
@@ -91,6 +123,7 @@ def visit(
 ) -> None:
     """Train on every edge that leaves the nodes in `order`, and keep their recent losses in `strains`."""
     state, barred, members, work, vectors = scratch
+    reach = pace.negligible ** (-1 / pace.sharpness)
     for node in order:
         loss = 0.0
         first, last = links.above_starts[node], links.above_starts[node + 1]
@@ -102,12 +135,15 @@ def visit(
             for j in range(positives):
                 members[j] = links.above[start + j]
             count = positives + draw_negatives(node, links, rivals, mix, state, barred, members[positives:])
-            weights = links.weights[start : start + positives]
-            loss += step(table, node, members[:count], weights, pace, work, vectors)
-            if mix.remembered:
-                remember_rivals(rivals[node], members[positives:count], work[_NEARNESS, positives:count])
             for j in range(positives, count):
                 barred[members[j]] = 0
+            child2 = measure(table, node, members[:count], work, vectors)
+            count = keep_near(members[:count], positives, reach, work)
+            if count > positives:
+                weights = links.weights[start : start + positives]
+                loss += step(table, node, child2, members[:count], weights, pace, work, vectors)
+                if mix.remembered:
+                    remember_rivals(rivals[node], members[positives:count], work[_NEARNESS, positives:count])
         strains[node] = loss if strains[node] < 0 else 0.5 * (strains[node] + loss)
         barred[node] = 0
         for edge in range(first, last):

@@ -13,6 +13,7 @@ from numba.core import cgutils
 from riemopt._compiler.graph import Graph
 from riemopt._compiler.llvm.functions import EXPANSIONS
 from riemopt._compiler.llvm.simd import F64, I64, Builder, literal
+from riemopt._compiler.schedule import copy_nodes
 
 # Scratch arrays have a multiple of LANES columns, and `vectors` a multiple of ROW_LANES.
 LANES = 16
@@ -50,14 +51,19 @@ def _read(b: Builder, row: Any, offset: Any) -> Any:
 
 def _apply(b: Builder, formula: Formula, arguments: list[Any]) -> list[Any]:
     """Trace `formula`, and emit it for these vectors."""
-    graph = Graph(EXPANSIONS)
-    inputs = [graph.input("argument", i) for i in range(len(arguments))]
-    values = {node.number: argument for node, argument in zip(inputs, arguments, strict=True)}
-    outputs = formula(*inputs)
-    for node in graph.needed_for(outputs):
+    inputs = {f"argument {i}": argument for i, argument in enumerate(arguments)}
+    graph = Graph()
+    results = formula(*map(graph.input, inputs))
+    # Functions are expanded only now, since a formula may take their derivatives.
+    expanded = Graph(EXPANSIONS)
+    copies = copy_nodes(graph.needed_for(results), expanded)
+    outputs, values = [copies[node.number] for node in results], {}
+    for node in expanded.needed_for(outputs):
         if node.operation == "literal":
             values[node.number] = literal(F64, arguments[0].type.count, node.detail)
-        elif node.operation != "input":
+        elif node.operation == "input":
+            values[node.number] = inputs[node.detail[0]]
+        else:
             values[node.number] = b.compute(node.operation, [values[n.number] for n in node.inputs], F64)
     return [values[node.number] for node in outputs]
 

@@ -15,6 +15,7 @@ from .simd import LANES, ROW_LANES
 # Up to this many edges of one child share their negatives.
 GROUP = 16
 RIVALS = 4
+NEGLIGIBLE = 3e-3
 # The share of the epochs that sort out the large branches, while the step grows.
 _OPENING = 0.5
 # Threads on a smaller table would spend their time taking rows from each other's caches.
@@ -50,9 +51,12 @@ class Mix(NamedTuple):
 
 
 class Pace(NamedTuple):
+    """A negative is passed over if its term in the loss is below `negligible` for every ancestor."""
+
     lr: float
     sharpness: float
     group: int = GROUP
+    negligible: float = 0.0
 
 
 def default_epochs(matrix: Any) -> int:
@@ -223,4 +227,4 @@ class Training:
         """The loss of each epoch from `first` on."""
         for number in range(first, epochs):
             share, mix = schedule(number, epochs, negatives)
-            yield self.epoch(number, Pace(lr * share, sharpness), mix)
+            yield self.epoch(number, Pace(lr * share, sharpness, GROUP, NEGLIGIBLE), mix)

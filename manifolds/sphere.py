@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from riemopt._compiler import ops
+from riemopt._compiler import Maps, ops
 
 from ._foreign import scaling
 from ._formulas.sphere import ExactSphereGeometry, SphereGeometry, SubspaceSphereGeometry
@@ -13,6 +13,8 @@ from ._methods.vector import VectorManifold, from_end, may_overflow
 from .base import Size, Tensor, Verdict, close, result_dtype
 
 __all__ = ["Sphere"]
+
+_MAPS = {"normalize": Maps(SphereGeometry()), "exp": Maps(ExactSphereGeometry())}
 
 
 def _as_real(x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -90,12 +92,21 @@ class Sphere(VectorManifold):
             return None
         return ExactSphereGeometry() if self.retraction == "exp" else SphereGeometry()
 
-    def _evaluate(
-        self, formula: str, *operands: Tensor, dim: int = -1, keepdim: bool = True, **options: Any
+    def _kept_maps(self, x: Tensor) -> Maps | None:
+        return _MAPS.get(self.retraction) if self._buffers["projector"] is None else None
+
+    def _evaluate_any(
+        self,
+        formula: str,
+        operands: Sequence[Tensor],
+        numbers: Sequence[float | Tensor],
+        dim: int,
+        keepdim: bool,
+        options: dict[str, Any],
     ) -> Any:
         """The complex sphere is the real one with twice the coordinates."""
         if not any(operand.is_complex() for operand in operands):
-            return super()._evaluate(formula, *operands, dim=dim, keepdim=keepdim, **options)
+            return super()._evaluate_any(formula, operands, numbers, dim, keepdim, options)
         dtype, dim = result_dtype(self, operands), from_end(dim, operands)
 
         def finish(result: Tensor) -> Tensor:
@@ -103,9 +114,8 @@ class Sphere(VectorManifold):
                 result = torch.complex(result[..., 0::2], result[..., 1::2])
             return result.movedim(-1, dim) if keepdim else result.squeeze(-1)
 
-        result = super()._evaluate(
-            formula, *[_as_real(part.movedim(dim, -1), dtype) for part in operands], **options
-        )
+        parts = [_as_real(part.movedim(dim, -1), dtype) for part in operands]
+        result = super()._evaluate_any(formula, parts, numbers, -1, True, options)
         return tuple(map(finish, result)) if isinstance(result, tuple) else finish(result)
 
     def cdist(self, x: Tensor, y: Tensor) -> Tensor:

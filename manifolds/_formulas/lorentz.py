@@ -87,6 +87,8 @@ class LorentzGeometry(VectorGeometry):
     step_limit: Value
     steepest: Value
 
+    gentle_maps = ("projx", "expmap0", "logmap0", "dist0")
+
     @classmethod
     def of(cls, k: Value, dtype: torch.dtype) -> "LorentzGeometry":
         return cls(k, *_LIMITS[torch.float64 if dtype is torch.float64 else torch.float32])

@@ -5,6 +5,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from riemopt._compiler import Maps
 from riemopt._support.callers import is_being_sharded, is_placeholder
 from riemopt._support.modes import has_values
 
@@ -74,13 +75,23 @@ class Curvature(torch.nn.Module):
         value = self._widened(wide_dtype(x), x.device)
         return value if value.dim() == 0 or value.shape[-1] == 1 else value.unsqueeze(-1)
 
-    def _map_geometry(self, x: Tensor) -> Any:
+    def _kept_maps(self, x: Tensor) -> Maps | None:
         log_scale, exact = self._parameters["log_scale"], self._exact
-        is_simple = type(log_scale) is Parameter and not log_scale.dim() and log_scale.device == x.device
-        is_scaled = is_simple and self.bounds is None and exact.number is not None
-        if is_scaled and exact.is_intact(self._buffers.get(self._key)):
-            return Rescaled(self._geometry_with(exact.number, x.dtype), log_scale)
-        return self._geometry(x)  # type: ignore[operator]
+        if exact.number is None or not exact.is_intact(self._buffers.get(self._key)):
+            return None
+        if log_scale is not None and not (
+            type(log_scale) is Parameter
+            and self.bounds is None
+            and not log_scale.dim()
+            and log_scale.device == x.device
+        ):
+            return None
+        made_for, maps = exact.derived.get(x.dtype, (self, None))
+        if made_for is not log_scale:
+            geometry = self._geometry_with(exact.number, x.dtype)
+            maps = Maps(geometry if log_scale is None else Rescaled(geometry, log_scale))
+            exact.derived[x.dtype] = log_scale, maps
+        return maps
 
     def _constant(self) -> Tensor:
         """The constant in the module's dtype."""

@@ -20,11 +20,13 @@ class ExactBuffer:
     Attributes:
         buffer: The tensor to register.
         number: The one number, or None if there are several.
+        derived: Room for whatever the owner works out from the numbers, which lasts as long as they do.
     """
 
     def __init__(self, numbers: Numbers, buffer: Tensor) -> None:
         self.numbers, self.buffer, self.device = numbers, buffer, buffer.device
         self.number: float | None = numbers if isinstance(numbers, float) else None
+        self.derived: dict[Any, Any] = {}
         # A loader may put real values in the place of a buffer on the meta device.
         home = "cpu" if buffer.is_meta else buffer.device
         self._exact = torch.tensor(numbers, dtype=wide_dtype(buffer), device=home)

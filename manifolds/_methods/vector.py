@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from riemopt._compiler import evaluate
+from riemopt._compiler import Maps, evaluate
 from riemopt._compiler.plain import evaluate_plainly
 
 from .._formulas.geometry import wide_dtype
@@ -25,9 +25,9 @@ class VectorManifold(Manifold):
     def _geometry(self, x: Tensor) -> Any:
         raise NotImplementedError
 
-    def _map_geometry(self, x: Tensor) -> Any:
-        """The geometry, or a quicker stand-in that has only its maps."""
-        return self._geometry(x)
+    def _kept_maps(self, x: Tensor) -> Maps | None:
+        """The maps for points like `x`, if the manifold keeps them from call to call."""
+        return None
 
     def _are_usual(self, operands: Sequence[Tensor], dim: int) -> bool:
         """Whether points and vectors pass every check and need no conversion."""
@@ -73,12 +73,22 @@ class VectorManifold(Manifold):
         **options: Any,
     ) -> Any:
         """The geometry's method `formula`, on points and vectors, and then `numbers` that broadcast."""
-        tensors: Sequence[Tensor] = operands
-        if not options and self._are_usual(operands, dim):
-            geometry, dtype = self._map_geometry(operands[0]), operands[0].dtype
-        else:
-            geometry, tensors, dtype, dim = self._prepare(operands, dim, **options)
-        values = [*tensors, *[_as_number(number, dim) for number in numbers]] if numbers else tensors
+        if not options and self._are_usual(operands, dim) and (maps := self._kept_maps(operands[0])):
+            others = numbers and [_as_number(number, dim) for number in numbers]
+            return maps(formula, operands, others, operands[0].dtype, keepdim)
+        return self._evaluate_any(formula, operands, numbers, dim, keepdim, options)
+
+    def _evaluate_any(
+        self,
+        formula: str,
+        operands: Sequence[Tensor],
+        numbers: Sequence[float | Tensor],
+        dim: int,
+        keepdim: bool,
+        options: dict[str, Any],
+    ) -> Any:
+        geometry, operands, dtype, dim = self._prepare(operands, dim, **options)
+        values = [*operands, *[_as_number(number, dim) for number in numbers]]
         run = evaluate if geometry.traceable else evaluate_plainly
         result = run(geometry, formula, values, dtype, keepdim)
         return result if dim == -1 or not keepdim else result.movedim(-1, dim)

@@ -4,14 +4,14 @@ A formula is written in `ops`. `graph` records it, `autodiff` differentiates it,
 operands, and `schedule` splits it into sweeps, for which a back end writes code: `llvm` for the CPU, and
 `triton` for GPUs. `unfused` runs the same program as PyTorch operations, and `plain` the formula itself.
 
-Other folders take `ops`, `backend` and the names below. `evaluate` runs a map, with its gradients.
+Other folders take `ops`, `backend` and the names below. `evaluate` and `Maps` run maps, with gradients.
 `kernel_for` gives a kernel of any other `Program`, which raises `UnfitTensor` rather than touch anything
 but plain memory. Both leave to PyTorch whatever they cannot serve.
 """
 
 from .cache import HAS_TRITON, WORTH_TRACING, backend_for, kernel_for
 from .constants import bind_constants, read_constants, split_constants
-from .fuse import evaluate
+from .fuse import Maps, evaluate
 from .memory import UnfitTensor
 from .program import Operand, Program, Result
 from .sparse import sum_by_row
@@ -19,6 +19,7 @@ from .sparse import sum_by_row
 __all__ = [
     "HAS_TRITON",
     "WORTH_TRACING",
+    "Maps",
     "Operand",
     "Program",
     "Result",

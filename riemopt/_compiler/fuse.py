@@ -2,8 +2,9 @@
 
 import contextlib
 import contextvars
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import repeat
+from itertools import compress, repeat, starmap
 from typing import Any
 
 import torch
@@ -15,10 +16,10 @@ from riemopt._support.modes import has_forward_derivatives, is_eager
 from . import backend
 from .cache import WORTH_TRACING, backend_for
 from .constants import bind_constants, split_constants
-from .maps import Map, plan_map
+from .maps import Map, Plan, plan_map
 from .memory import Proof, UnfitTensor
 from .ops import Value
-from .plain import evaluate_plainly
+from .plain import evaluate_plainly, wide_dtype
 
 # A call on fewer numbers than this is seldom repeated often enough to repay a compilation, unless it trains.
 _WORTH_FUSING = 256
@@ -26,6 +27,7 @@ _WORTH_FUSING_SELDOM = 1 << 18
 _MOST_KEYS, _MOST_SITES_FOR_A_KEY = 1024, 16
 
 _sites: dict[tuple[Any, ...], list["_Site"]] = {}
+_kinds: dict[tuple[Any, ...], object] = {}
 _is_seldom = contextvars.ContextVar("is_seldom", default=False)
 
 
@@ -50,33 +52,73 @@ def evaluate(
         dtype: That of the results.
         keepdim: Whether a result of one number for each point keeps its last axis.
     """
-    if is_eager() and not has_forward_derivatives() and not (_is_seldom.get() and _are_small(operands)):
-        structure, constants = split_constants(geometry)
-        tensors: list[Any] = []
-        floats: list[Any] = []
-        are_floats = []
-        for value in (*operands, *constants):
-            are_floats.append(is_float := isinstance(value, float))
-            (floats if is_float else tensors).append(value)
-        call = (structure, method, len(operands), dtype, keepdim)
-        key = (call, backend.chosen(), tensors[0].shape, *are_floats)
-        for site in _sites.get(key, ()):
-            if site.proof.covers(tensors):
-                break
-        else:
-            if len(_sites) >= _MOST_KEYS:
-                _sites.clear()
-            site = _add_site(_sites.setdefault(key, []), Map(*call), are_floats, tensors)
-        if site is not None:
-            trains = site.has_gradients and torch.is_grad_enabled()
-            if (site.can_be_saved if trains else site.is_worthwhile) and site.is_ready():
-                return _apply(site, floats, *tensors) if trains else site.run(tensors, floats)
-    return evaluate_plainly(geometry, method, operands, dtype, keepdim)
+    if not is_eager():
+        return evaluate_plainly(geometry, method, operands, dtype, keepdim)
+    return Maps(geometry)(method, operands[:1], operands[1:], dtype, keepdim)
 
 
-def _are_small(operands: Sequence[Value]) -> bool:
-    sizes = (operand.numel() for operand in operands if isinstance(operand, Tensor))
-    return backend.chosen() == "auto" and max(sizes) < _WORTH_FUSING_SELDOM
+class Maps:
+    """The maps of one geometry. A caller that keeps this saves taking the geometry apart at each call."""
+
+    def __init__(self, geometry: Any) -> None:
+        self.geometry = geometry
+        self._structure, constants = split_constants(geometry)
+        self._tensors, self._floats, self._are_floats = _sorted_out(constants)
+        # Stands for the structure in keys, and is quicker to hash.
+        self._kind = _kinds.setdefault((self._structure, self._are_floats), object())
+
+    def __call__(
+        self,
+        method: str,
+        vectors: Sequence[Tensor],
+        others: Sequence[Value],
+        dtype: torch.dtype,
+        keepdim: bool,
+    ) -> Any:
+        """As `evaluate`, for operands that are the `vectors` and then the `others`."""
+        if is_eager() and not has_forward_derivatives() and not _is_too_seldom(vectors, others):
+            more, floats, are_floats = _sorted_out(others) if others else ((), (), ())
+            tensors, floats = (*vectors, *more, *self._tensors), floats + self._floats
+            key = (
+                self._kind,
+                method,
+                dtype,
+                keepdim,
+                backend.chosen(),
+                tensors[0].shape,
+                len(tensors),
+                are_floats,
+            )
+            for site in _sites.get(key, ()):
+                if site.proof.covers(tensors):
+                    break
+            else:
+                if len(_sites) >= _MOST_KEYS:
+                    _sites.clear()
+                call = Map(self._structure, method, len(vectors) + len(others), dtype, keepdim)
+                are_floats = (*[False] * len(vectors), *are_floats, *self._are_floats)
+                site = _add_site(_sites.setdefault(key, []), call, are_floats, tensors)
+            if site is not None:
+                trains = site.has_gradients and torch.is_grad_enabled()
+                if (site.can_be_saved if trains else site.is_worthwhile) and (site.plan or site.build()):
+                    return _apply(site, floats, *tensors) if trains else site.shown(site.run(tensors, floats))
+        return evaluate_plainly(self.geometry, method, [*vectors, *others], dtype, keepdim)
+
+
+def _sorted_out(values: Sequence[Value]) -> tuple[tuple[Tensor, ...], tuple[float, ...], tuple[bool, ...]]:
+    """The tensors, the floats, and which of the values are floats."""
+    are_floats = tuple([isinstance(value, float) for value in values])
+    return (
+        tuple(compress(values, map(operator.not_, are_floats))),
+        tuple(compress(values, are_floats)),
+        are_floats,
+    )
+
+
+def _is_too_seldom(vectors: Sequence[Tensor], others: Sequence[Value]) -> bool:
+    if not _is_seldom.get() or backend.chosen() != "auto":
+        return False
+    return all(v.numel() < _WORTH_FUSING_SELDOM for v in (*vectors, *others) if isinstance(v, Tensor))
 
 
 class _Site:
@@ -84,12 +126,12 @@ class _Site:
 
     def __init__(self, call: Map, are_floats: Sequence[bool], tensors: Sequence[Tensor]) -> None:
         self.proof = Proof(tensors)
-        self.call, self.are_floats = call, are_floats
         self.has_gradients = any(tensor.requires_grad for tensor in tensors)
+        self.call, self.are_floats = call, are_floats
         self.can_be_saved = not any(tensor.is_inference() for tensor in tensors)
         self.is_worthwhile = backend.chosen() != "auto" or any(t.numel() >= _WORTH_FUSING for t in tensors)
         self.backward_sites: list[_Site] = []
-        self._allocate = allocator(tensors[0].device)
+        self._allocate, self._wide = allocator(tensors[0].device), wide_dtype(tensors[0])
         # The slopes follow the values, and lack their last axis if the results do.
         values = (
             len(tensors)
@@ -102,26 +144,31 @@ class _Site:
         tensors = [t if i < values else t.unsqueeze(-1) for i, t in enumerate(self._packed(tensors))]
         layouts = ((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors)
         self._layouts = [None if is_float else next(layouts) for is_float in are_floats]
-        self._plan: Any = None
+        self.plan: Any = None
         # The back ends still to try, the fastest first.
         is_large = any(tensor.numel() >= WORTH_TRACING for tensor in tensors)
         backends = filter(None, [backend_for(tensors[0]), "torch" if is_large else None])
         self._untried = list(backends) if len({tensor.device for tensor in tensors}) == 1 else []
 
-    def is_ready(self) -> bool:
-        """Whether there is a kernel, which is built at the first asking."""
-        while self._plan is None and (untried := self._untried):
-            self._plan, self._untried = plan_map(untried[0], self.call, self._layouts), untried[1:]
-        return self._plan is not None
+    def build(self) -> Plan | None:
+        """Make the kernel, if any back end can."""
+        while self.plan is None and (untried := self._untried):
+            # Each inner product costs PyTorch a pass or two, so there the backward pass reuses them.
+            records = self._wide if untried[0] == "torch" and self.has_gradients else None
+            self.plan, self._untried = plan_map(untried[0], self.call, self._layouts, records), untried[1:]
+        return self.plan
 
     def _packed(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return [_with_contiguous_rows(t) if i in self._scattered else t for i, t in enumerate(tensors)]
 
-    def run(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> Any:
-        launch, layouts, is_single = self._plan
-        results = [self._allocate(*layout) for layout in layouts]
-        launch([*(self._packed(tensors) if self._scattered else tensors), *results], floats)
-        return results[0] if is_single else tuple(results)
+    def run(self, tensors: Sequence[Tensor], floats: Sequence[float]) -> list[Tensor]:
+        results = [*starmap(self._allocate, self.plan.results)]
+        self.plan.launch([*(self._packed(tensors) if self._scattered else tensors), *results], floats)
+        return results
+
+    def shown(self, results: Sequence[Tensor]) -> Any:
+        """What the map returns, of all that `run` does."""
+        return results[0] if self.plan.shown == 1 else tuple(results[: self.plan.shown])
 
 
 def _add_site(sites: list[_Site], call: Map, are_floats: Sequence[bool], tensors: Sequence[Tensor]) -> Any:
@@ -141,17 +188,18 @@ def _with_contiguous_rows(tensor: Tensor) -> Tensor:
 
 
 class _Fused(torch.autograd.Function):
-    """The backward pass computes everything again from the inputs, so nothing else is saved."""
+    """The backward pass computes everything again from the inputs, and from any sums that were recorded."""
 
     @staticmethod
     def forward(ctx: Any, site: _Site, floats: Sequence[float], *tensors: Tensor) -> Any:
         ctx.site, ctx.floats = site, floats
-        ctx.save_for_backward(*tensors)
-        return site.run(tensors, floats)
+        results = site.run(tensors, floats)
+        ctx.save_for_backward(*tensors, *results[site.plan.shown :])
+        return site.shown(results)
 
     @staticmethod
     def backward(ctx: Any, *slopes: Tensor) -> tuple[Tensor | None, ...]:
-        forward, needed, tensors = ctx.site, ctx.needs_input_grad[2:], (*ctx.saved_tensors, *slopes)
+        forward, needed, tensors = ctx.site, ctx.needs_input_grad[2:], ctx.saved_tensors + slopes
         site = None
         # A kernel's results have no derivatives of their own.
         if not torch.is_grad_enabled() and is_eager() and not has_forward_derivatives():
@@ -159,10 +207,13 @@ class _Fused(torch.autograd.Function):
                 if site.proof.covers(tensors):
                     break
             else:
-                call = forward.call._replace(wanted=_merged(forward.are_floats, repeat(False), needed))
-                are_floats = [*forward.are_floats, *[False] * len(slopes)]
+                sums = len(forward.plan.results) - forward.plan.shown
+                wanted = _merged(forward.are_floats, repeat(False), needed) + (False,) * sums
+                call = forward.call._replace(wanted=wanted, sums=sums)
+                are_floats = [*forward.are_floats, *[False] * (sums + len(slopes))]
                 site = _add_site(forward.backward_sites, call, are_floats, tensors)
-        if site is not None and site.is_ready():
+        found: Sequence[Tensor | None]
+        if site is not None and (site.plan or site.build()):
             found = site.run(tensors, ctx.floats)
         else:
             values = _merged(forward.are_floats, ctx.floats, tensors)

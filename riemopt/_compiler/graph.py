@@ -122,6 +122,10 @@ class Symbol(_Vector):
     def is_scaled_vector(self) -> bool:
         return self.operation == "mul" and [n.extent for n in self.inputs].count(Extent.COORDINATE) == 1
 
+    def replace_with(self, known: "Symbol") -> None:
+        """From now on take this value from an earlier node, and leave out what it was computed from."""
+        self.operation, self.inputs = "detached", (known,)
+
     def piece(self, start: int, width: int) -> Value:
         """Some of the coordinates, computed from the same coordinates of the inputs."""
         if self.width in (1, width):

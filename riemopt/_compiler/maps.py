@@ -13,7 +13,7 @@ from . import ops
 from .autodiff import gradients
 from .cache import kernel_for
 from .constants import Structure, bind_constants
-from .graph import Extent, Graph
+from .graph import Extent, Graph, Symbol, pieces_of
 from .ops import Value
 from .program import Operand, Program, Result, operand_symbol
 from .walk import contiguous_strides, walk_over
@@ -27,6 +27,7 @@ class Map(NamedTuple):
     """A method of a geometry. Its values are so many `operands`, and then the geometry's constants.
 
     With `wanted`, it stands for the gradients by those values, and the results' slopes follow the values.
+    The last of the values are then so many `sums`: the inner products that the forward pass recorded.
     """
 
     structure: Structure
@@ -35,6 +36,7 @@ class Map(NamedTuple):
     dtype: torch.dtype
     keepdim: bool
     wanted: tuple[bool, ...] | None = None
+    sums: int = 0
 
     def __call__(self, values: Sequence[Value]) -> Any:
         geometry = bind_constants(self.structure, iter(values[self.operands :]))
@@ -42,18 +44,23 @@ class Map(NamedTuple):
 
 
 class Plan(NamedTuple):
-    """`launch(tensors, floats)` takes the values' tensors, and then new ones laid out as `results`."""
+    """`launch(tensors, floats)` takes the values' tensors, and then new ones laid out as `results`.
+
+    The first `shown` of those are the map's own, and the rest are recorded for its backward pass.
+    """
 
     launch: Callable[[Sequence[torch.Tensor], Sequence[float]], None]
     results: list[tuple[tuple[int, ...], tuple[int, ...], torch.dtype]]
-    is_single: bool
+    shown: int
 
 
 Inputs = tuple[Operand | None, ...]
 
 
-def plan_map(backend: str, call: Map, layouts: Sequence[Layout]) -> Plan | None:
-    """How to run `call` on values with these layouts, if a kernel can."""
+def plan_map(
+    backend: str, call: Map, layouts: Sequence[Layout], record_in: torch.dtype | None
+) -> Plan | None:
+    """How to run `call` on values with these layouts, if a kernel can. It may record its sums in a dtype."""
     tensors = {f"value {i}": layout for i, layout in enumerate(layouts) if layout is not None}
     if any(dtype not in _FLOATS or 0 in shape for shape, _, dtype in tensors.values()):
         return None
@@ -62,10 +69,13 @@ def plan_map(backend: str, call: Map, layouts: Sequence[Layout]) -> Plan | None:
     strided = {name: (shape, strides) for name, (shape, strides, _) in tensors.items() if shape}
     outputs, results = {}, []
     if call.wanted is None:
-        widths = _result_widths(call, inputs)
+        widths, sums = _outline(call, inputs)
         for i, width in enumerate(widths):
             outputs[f"result {i}"] = Operand(call.dtype, (width,))
             results.append(((*batch, width) if call.keepdim else batch, call.dtype))
+        if record_in is not None:
+            outputs |= {f"sum {i}": Operand(record_in, (1,)) for i in range(sums)}
+            results += [((*batch, 1), record_in)] * sums
     for i in [i for i, is_wanted in enumerate(call.wanted or ()) if is_wanted]:
         shape, _, dtype = tensors[f"value {i}"]
         # Sizes alone would call a bias a batch when there is one point, and compile again.
@@ -80,7 +90,7 @@ def plan_map(backend: str, call: Map, layouts: Sequence[Layout]) -> Plan | None:
     laid_out = [(tuple(shape), contiguous_strides(shape), dtype) for shape, dtype in results]
     if kernel is None:
         return None
-    return Plan(kernel.along(walk), laid_out, call.wanted is None and len(results) == 1)
+    return Plan(kernel.along(walk), laid_out, sum(not name.startswith("sum") for name in outputs))
 
 
 def _input(shape: torch.Size, dtype: torch.dtype) -> Operand:
@@ -92,13 +102,22 @@ def _as_tuple(result: Any) -> tuple[Value, ...]:
 
 
 @functools.cache
-def _result_widths(call: Map, inputs: Inputs) -> list[int]:
+def _outline(call: Map, inputs: Inputs) -> tuple[list[int], int]:
+    """The width of each result, and the number of inner products."""
     graph = Graph()
     values = [
         operand_symbol(graph, str(i), operand) if operand else graph.leaf("constant", Extent.SHARED, i)
         for i, operand in enumerate(inputs)
     ]
-    return [result.width for result in _as_tuple(call(values))]
+    results = _as_tuple(call(values))
+    return [result.width for result in results], len(_inner_products(results))
+
+
+def _inner_products(results: Sequence[Value]) -> list[Symbol]:
+    """Those that `results` need, in an order that is the same in every trace of a formula."""
+    graph = results[0].graph
+    pieces = [graph.lift(piece) for result in results for _, piece in pieces_of(result)]
+    return [node for node in graph.needed_for(pieces) if node.operation == "dot"]
 
 
 def _program(call: Map, inputs: Inputs, outputs: Sequence[tuple[str, Operand]], rank: int) -> Program:
@@ -108,11 +127,18 @@ def _program(call: Map, inputs: Inputs, outputs: Sequence[tuple[str, Operand]], 
         floats = iter(constants)
         values = [symbols[f"value {i}"] if operand else next(floats) for i, operand in enumerate(inputs)]
         results = _as_tuple(call(values))
-        if call.wanted is not None:
+        sums = _inner_products(results)
+        if call.wanted is None:
+            results = (*results, *sums)[: len(outputs)]
+        else:
             pairs = zip(results, values[len(call.wanted) :], strict=True)
             objective = functools.reduce(operator.add, [ops.dot(result, slope) for result, slope in pairs])
             names = [f"value {i}" for i, is_wanted in enumerate(call.wanted) if is_wanted]
             results = tuple(gradients(objective, {name: operands[name].size for name in names}).values())
+            for node, recorded in zip(
+                sums, values[len(call.wanted) - call.sums :][: call.sums], strict=False
+            ):
+                node.replace_with(recorded)
         return Result({name: result for (name, _), result in zip(outputs, results, strict=True)})
 
     program = Program(formula, operands, sum(operand is None for operand in inputs), rank=rank)

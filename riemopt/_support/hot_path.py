@@ -28,6 +28,8 @@ def allocator(
 
 def eager_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply`, for plain tensors outside any `torch.func` transform."""
+    # The engine would otherwise look for `backward` among its other names at each call.
+    function._backward_cls.apply = function.backward  # type: ignore[attr-defined]
     return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 

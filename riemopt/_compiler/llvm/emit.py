@@ -78,19 +78,27 @@ class Emitter:
         self._compute(Extent.SHARED, 0)
         self.has_remembered = b.reserve(BIT)
         b.store(BIT(0), self.has_remembered)
-        claim = b.append_basic_block("claim")
-        b.branch(claim)
-        b.position_at_end(claim)
-        first = b.atomic_rmw("add", tile.field("claimed"), batch, "monotonic")
-        with b.if_then(b.icmp_signed(">=", first, tile.count)):
-            b.invoke_named("free", ir.VoidType(), memory)
-            b.ret_void()
-        tile.begin_batch(first)
-        with b.loop(first, b.smaller(b.add(first, batch), tile.count), tile.lanes) as point:
-            tile.begin(point)
-            self._emit_tile()
-        tile.end_batch()
-        b.branch(claim)
+        batches = b.udiv(b.add(tile.count, b.sub(batch, I64(1))), batch)
+        home = b.udiv(b.mul(self._thread_number(), batches), tile.word("threads"))
+        with b.loop(home, b.add(home, batches), 1) as turn:
+            number = b.urem(turn, batches)
+            bit, first = b.shl(I64(1), number), b.mul(number, batch)
+            claimed = b.atomic_rmw("or", tile.field("claimed"), bit, "monotonic")
+            with b.if_then(b.icmp_unsigned("==", b.and_(claimed, bit), I64(0))):
+                tile.begin_batch(number)
+                with b.loop(first, b.smaller(b.add(first, batch), tile.count), tile.lanes) as point:
+                    tile.begin(point)
+                    self._emit_tile()
+                tile.end_batch()
+        b.invoke_named("free", ir.VoidType(), memory)
+        b.ret_void()
+
+    def _thread_number(self) -> Any:
+        b, address, number = self.b, self.tile.word("thread number"), self.b.reserve(I32)
+        b.store(I32(0), number)
+        with b.if_then(b.icmp_unsigned("!=", address, I64(0))):
+            b.store(b.call(b.inttoptr(address, ir.FunctionType(I32, []).as_pointer()), []), number)
+        return b.zext(b.load(number), I64)
 
     def _emit_tile(self) -> None:
         b, tile, schedule = self.b, self.tile, self.schedule

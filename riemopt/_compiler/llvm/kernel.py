@@ -12,17 +12,16 @@ from ..memory import Proof, address, check_rows, proven_address
 from ..program import Program
 from ..walk import Walk
 from .jit import building, compile_source
-from .job import JobLayout
-from .threads import run_on_threads, thread_count
+from .job import HEADER, MOST_BATCHES, WORD, JobLayout
+from .threads import ALONE, run_on_threads, team
 
 # With less work than this, in coordinates, waking a second thread costs more than it saves.
 _PARALLEL_FROM = 1 << 15
 # What a point's own arithmetic costs, in coordinates.
 _POINT_WORK = 8
-_BATCHES_PER_THREAD = 8
-_MOST_PARTIAL_SUMS = 64
 _MOST_PROOFS = 256
 _COUNTERS = struct.Struct("qq")
+_ARGUMENTS = HEADER.index("threads") * WORD
 
 
 class Kernel:
@@ -66,30 +65,30 @@ class Kernel:
             check_rows(self._rows, count, tensors)
             if self._is_dense and len(self._proofs) < _MOST_PROOFS:
                 self._proofs[count] = Proof(tensors)
-        threads = self._threads(count)
-        invalid = self._run(
-            self._buffer(), threads, count, self._batch(count, threads), *pointers, *constants
-        )
+        is_parallel, job = self._is_parallel(count), self._buffer()
+        batch, crew = (self._batch(count, MOST_BATCHES), team()) if is_parallel else (count + 1, ALONE)
+        self._job.words.pack_into(job, 0, 0, 0, 0, count, batch, *crew, *pointers, *constants)
+        invalid = self._run(job, crew[0], count)
         mark_written([tensors[i] for i in self._written])
         return invalid
 
     def along(self, walk: Walk) -> "Launch":
         return Launch(self, walk)
 
-    def _threads(self, count: int) -> int:
-        return thread_count() if count * self._work >= _PARALLEL_FROM else 1
+    def _is_parallel(self, count: int) -> bool:
+        return count * self._work >= _PARALLEL_FROM
 
-    def _batch(self, count: int, threads: int, batches: int | None = None) -> int:
-        return self._tile * (1 + count // (self._tile * (batches or threads * _BATCHES_PER_THREAD)))
+    def _batch(self, count: int, batches: int) -> int:
+        """The points in each of at most so many batches."""
+        return self._tile * (1 + count // (self._tile * batches))
 
-    def _run(self, job: ctypes.Array, threads: int, count: int, *words: float) -> int:
-        self._job.words.pack_into(job, 0, 0, 0, 0, count, *words)
+    def _run(self, job: ctypes.Array, threads: int, count: int) -> int:
         if threads == 1:
             self._function(job)
         else:
             run_on_threads(self._function, job, threads)
         claimed, invalid = _COUNTERS.unpack_from(job)
-        if claimed < count:
+        if count and not claimed:
             raise MemoryError("no memory for a kernel's scratch space")
         return invalid
 
@@ -98,16 +97,16 @@ class Launch:
     """A kernel on one walk. It takes new tensors to write, and inputs that a `Proof` fits to the walk."""
 
     def __init__(self, kernel: Kernel, walk: Walk) -> None:
-        self._kernel, self._count = kernel, walk.count
-        batches = _MOST_PARTIAL_SUMS if self._count * kernel._work >= _PARALLEL_FROM else 1
+        self._kernel, self._count, self._is_parallel = kernel, walk.count, kernel._is_parallel(walk.count)
+        batches = MOST_BATCHES if self._is_parallel else 1
         for name in kernel._job.summed:
             # Partial sums stay small beside the terms that they add up.
             batches = min(batches, max(self._count // (16 * walk.rows(name)), 2))
-        self._batch = kernel._batch(self._count, 1, batches)
-        self._tail, size = kernel._job.tail(walk, batches)
-        self._buffer = ctypes.c_char * size
+        self._blank, size = kernel._job.blank(walk, kernel._batch(self._count, batches), batches)
+        self._buffer, self._fill = ctypes.c_char * size, kernel._job.arguments.pack_into
 
     def __call__(self, tensors: Sequence[Tensor], constants: Sequence[float]) -> None:
-        kernel, count = self._kernel, self._count
-        words = (self._batch, *map(proven_address, tensors), *constants, *self._tail)
-        kernel._run(self._buffer(), kernel._threads(count), count, *words)
+        job, crew = self._buffer(), team() if self._is_parallel else ALONE
+        job.raw = self._blank
+        self._fill(job, _ARGUMENTS, *crew, *map(proven_address, tensors), *constants)
+        self._kernel._run(job, crew[0], self._count)

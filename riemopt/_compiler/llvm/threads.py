@@ -8,12 +8,24 @@ from typing import Any
 
 import torch
 
-_HOME_PROCESS = os.getpid()
+# The `team` of work that stays on the calling thread.
+ALONE = (1, 0)
+
+_is_forked = False
+
+
+def _note_fork() -> None:
+    global _is_forked
+    _is_forked = True
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 def thread_count() -> int:
     """PyTorch's setting; but one in a forked child, whose copy of the OpenMP pool has no threads."""
-    return torch.get_num_threads() if os.getpid() == _HOME_PROCESS else 1
+    return 1 if _is_forked else torch.get_num_threads()
 
 
 @functools.cache
@@ -25,6 +37,18 @@ def _openmp_parallel() -> Any:
         return None
     parallel.argtypes, parallel.restype = [ctypes.c_void_p] * 2 + [ctypes.c_uint] * 2, None
     return parallel
+
+
+@functools.cache
+def _thread_number_address() -> int:
+    if _openmp_parallel() is None:
+        return 0
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).omp_get_thread_num, ctypes.c_void_p).value or 0
+
+
+def team() -> tuple[int, int]:
+    """How many threads to use, and the address of a C function that tells each its number, or zero."""
+    return thread_count(), _thread_number_address()
 
 
 def run_on_threads(function: Any, job: Any, threads: int) -> None:

@@ -9,7 +9,7 @@ from llvmlite import ir
 from ..graph import Symbol
 from ..program import Program
 from .job import LINE_WORDS, JobLayout
-from .simd import F32, F64, I8, I32, I64, Builder, literal
+from .simd import BIT, F32, F64, I8, I32, I64, Builder, literal
 from .transpose import BLOCK, read_columns, write_columns
 
 ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.int64: I64, torch.bool: I8}
@@ -46,9 +46,8 @@ class Tile:
         words = b.at(b.function.args[0], b.add(self.word("sums", name), b.mul(batch, padded)))
         return b.bitcast(words, F64.as_pointer())
 
-    def begin_batch(self, first: Any) -> None:
-        for name in self.layout.summed:
-            self.sums[name] = self._partial_sums(name, self.b.udiv(first, self.word("batch")))
+    def begin_batch(self, number: Any) -> None:
+        self.sums = {name: self._partial_sums(name, number) for name in self.layout.summed}
 
     def end_batch(self) -> None:
         """Whoever ends the last batch adds up the partial sums of all."""
@@ -75,7 +74,23 @@ class Tile:
             self._find_offsets()
 
     def _find_offsets(self) -> None:
-        """The walk, for all lanes at once. float64 holds these whole numbers exactly, and divides faster."""
+        b, lanes = self.b, self.lanes
+        is_one_run = b.reserve(BIT)
+        with b.if_else(b.icmp_signed("==", self.sizes[-1], self.count)) as (one_axis, several):
+            with one_axis:
+                b.store(BIT(1), is_one_run)
+                for name, strides in self.strides.items():
+                    steps = b.mul(
+                        b.splat(strides[-1], lanes), ir.Constant(ir.VectorType(I64, lanes), [*range(lanes)])
+                    )
+                    b.write(b.add(b.splat(b.mul(self.first, strides[-1]), lanes), steps), self.offsets[name])
+            with several:
+                b.store(self._walk(), is_one_run)
+        # Whether only the innermost position changes within this tile.
+        self.is_one_run = b.load(is_one_run)
+
+    def _walk(self) -> Any:
+        """For all lanes at once, in float64, which holds these whole numbers exactly and divides faster."""
         b, lanes = self.b, self.lanes
 
         def spread(number: Any) -> Any:
@@ -88,15 +103,14 @@ class Tile:
             outer = b.compute("floor", [b.fmul(b.fadd(rest, literal(F64, lanes, 0.5)), inverse)], F64)
             positions.append(b.fsub(rest, b.fmul(outer, spread(size))))
             rest = outer
-        last = b.add(b.fptosi(b.extract_element(positions[0], I32(0)), I64), self.filled)
-        # Whether only the innermost position changes within this tile.
-        self.is_one_run = b.icmp_signed("<=", last, self.sizes[-1])
         for name, strides in self.strides.items():
             offsets = literal(F64, lanes, 2.0**52)
             for position, stride in zip([*positions, rest], reversed(strides), strict=True):
                 offsets = b.compute("add", [offsets, b.compute("mul", [position, spread(stride)], F64)], F64)
             bits = b.bitcast(offsets, ir.VectorType(I64, lanes))
             b.write(b.and_(bits, literal(I64, lanes, 2**52 - 1)), self.offsets[name])
+        last = b.add(b.fptosi(b.extract_element(positions[0], I32(0)), I64), self.filled)
+        return b.icmp_signed("<=", last, self.sizes[-1])
 
     def row(self, name: str, lane: Any) -> Any:
         """The address of what an operand holds for the point in `lane`."""

@@ -29,6 +29,7 @@ class Kernel:
     def __init__(self, program: Program) -> None:
         self.program = program
         self._routines: dict[tuple[torch.dtype, bool], Routine] = {}
+        self._last: tuple[Any, ...] = ()
         self._rows = [
             (name, o.dtype, o.size, "" if o.shared else o.index) for name, o in program.operands.items()
         ]
@@ -107,7 +108,13 @@ class Kernel:
         key = (wide_dtype(tensors[0]), narrows)
         if key not in self._routines:
             self._routines[key] = Routine(self.program, *key)
-        return self._routines[key], self._routines[key].shared_values(constants, tensors[0].device)
+        routine, values = self._routines[key], tuple(constants)
+        if not is_eager_cpu(tensors[0]):
+            return routine, routine.shared_values(values, tensors[0].device)
+        last = self._last
+        if last[:2] != (routine, values):
+            last = self._last = routine, values, routine.shared_values(values, tensors[0].device)
+        return routine, last[2]
 
     def _blocks(self, length: int, points_each: int, like: Tensor) -> Iterator[slice]:
         """Nearly equal stretches of an axis, each entry of which holds so many points."""

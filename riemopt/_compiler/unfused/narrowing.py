@@ -18,7 +18,7 @@ class OutOfRange(ArithmeticError):
 def narrow_nodes(program: Program, schedule: Schedule) -> set[int]:
     """The vectors and inner products that depend on slopes, and the results that only scale an input."""
     found: set[int] = set()
-    if any(operand.dtype != torch.float32 for operand in program.operands.values() if not operand.shared):
+    if any(operand.dtype != torch.float32 for operand in program.operands.values() if operand.size > 1):
         return found
     linear: set[int] = set()
     for node in schedule.nodes:
@@ -33,15 +33,22 @@ def narrow_nodes(program: Program, schedule: Schedule) -> set[int]:
         scales_input = node.is_scaled_vector and max(node.inputs, key=lambda n: n.extent).operation == "input"
         if scales_input and node.number not in used:
             found.add(node.number)
+    # The sum of two inputs is rounded once either way.
+    widely_used = {s.number for node in schedule.nodes if node.number not in found for s in node.inputs}
+    for node in schedule.nodes:
+        joins_inputs = node.operation in ("add", "sub") and all(s.operation == "input" for s in node.inputs)
+        if joins_inputs and all(s.width > 1 for s in node.inputs) and node.number in used - widely_used:
+            found.add(node.number)
     return found
 
 
 def in_range(numbers: Tensor) -> Tensor:
-    """Factors and sums as they are, unless one is so large that float32 might not do."""
-    if (numbers.abs() > _LARGEST).any():
+    """Factors and sums as they are, unless one is NaN, or so large that float32 might not do."""
+    least, greatest = numbers.aminmax()
+    if not (least.item() > -_LARGEST and greatest.item() < _LARGEST):
         raise OutOfRange
     return numbers
 
 
 def narrowed(factors: Tensor) -> Tensor:
-    return in_range(factors).float()
+    return in_range(factors.float())

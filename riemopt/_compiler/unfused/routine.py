@@ -134,6 +134,10 @@ class Routine:
             dtype = program.operands[node.detail[0]].dtype
             name, start = node.detail
             self._inputs[node.number, dtype], self._held[node.number] = (name, start, node.width), [dtype]
+            if self._narrow and dtype == torch.float64:
+                # A recorded sum tells how large the vectors are.
+                register = (node.number, dtype)
+                self._instructions.append(_Instruction(in_range, [register], (~node.number, dtype)))
         elif all(source.number in self._floats for source in node.inputs):
             self._floats[node.number] = node
         elif not (node.operation == "mul" and self._uses[node.number] == 1):

@@ -76,6 +76,7 @@ class Program:
     Attributes:
         slopes: Operands in which the results are linear, with terms that do not cancel much. As they
             were rounded already, a back end may keep whatever depends on them in their own dtype.
+        is_moderate: Whether the vectors that the formula computes have products within the range of `dtype`.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class Program:
     ) -> None:
         self.mask = mask
         self.slopes: Collection[str] = ()
+        self.is_moderate = False
         self.operands, self.constants, self.dtype, self.rank = operands, constants, dtype, rank
         graph = Graph()
         inputs = {name: operand_symbol(graph, name, operand) for name, operand in operands.items()}
@@ -104,6 +106,10 @@ class Program:
                 self.pieces.append(Piece(name, start, width, graph.lift(piece_of(value, start, width))))
         self.nodes = graph.needed_for([self.valid, *(piece.value for piece in self.pieces)])
         self.written = list(result.values)
+
+    def is_rough(self, reduction: Symbol) -> bool:
+        """Whether `dtype` will do for an inner product, since one of its vectors was rounded to it already."""
+        return self.is_moderate and reduction.operation == "dot" and any(v.inputs for v in reduction.inputs)
 
 
 def operand_symbol(graph: Graph, name: str, operand: Operand) -> Value:

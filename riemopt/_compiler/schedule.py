@@ -40,6 +40,7 @@ class Schedule:
         self.graph = Graph(expansions)
         lowered = copy_nodes(program.nodes, self.graph, unrolled)
         self.valid = lowered[program.valid.number]
+        self.is_always_valid = self.valid.operation == "literal" and bool(self.valid.detail)
         self.pieces = [piece._replace(value=lowered[piece.value.number]) for piece in program.pieces]
         if unrolled:
             self.pieces = [entry for piece in self.pieces for entry in _entries(piece)]

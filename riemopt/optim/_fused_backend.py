@@ -109,6 +109,7 @@ class RowKernel:
         slots: dict[str, Slot | None],
         inputs: Sequence[str] = (),
         dtype: torch.dtype = torch.float64,
+        is_moderate: bool = False,
     ) -> None:
         def with_live_numbers(t: dict[str, Value], constants: list[Value]) -> Result:
             for place, _ in form.live:
@@ -127,7 +128,9 @@ class RowKernel:
             operands |= {name: Operand(layout.dtype, unit) for name in inputs}
             operands |= {f"number {place}": Operand(kind, shared=True) for place, kind in form.live}
             mask = "mask" if form.masked else None
-            return Program(with_live_numbers, operands, numbers - len(form.live), dtype, mask=mask)
+            program = Program(with_live_numbers, operands, numbers - len(form.live), dtype, mask=mask)
+            program.is_moderate = is_moderate
+            return program
 
         self.kernel = kernel_for(form.backend, (key, form, layout.dtype, layout.unit_shape), trace)
         self.layout = layout
@@ -172,8 +175,9 @@ def step_kernel(form: Form, geometry: Geometry, rule: Rule, layout: Layout, limi
         return Result({"x": y, **state}, valid)
 
     dtype = layout.dtype if geometry.keeps_precision else torch.float64
+    numbers, is_moderate = len(values) + 1, rule.has_moderate_steps()
     return RowKernel(
-        form, (key, limit.headroom), formula, len(values) + 1, geometry, layout, slots, ["grad"], dtype
+        form, (key, limit.headroom), formula, numbers, geometry, layout, slots, ["grad"], dtype, is_moderate
     )
 
 

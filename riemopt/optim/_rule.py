@@ -57,6 +57,10 @@ class Rule:
     def initial(self, slot: str) -> Value:
         return 0
 
+    def has_moderate_steps(self) -> bool:
+        """Whether its structure alone shows that the squares of its vectors are within float32's range."""
+        return False
+
     def displacement(self, geometry: Geometry, x: Value, gradient: Value, state: State) -> Value:
         """The tangent vector to move along. Replaces entries of `state`, whose `"step"` counts this one."""
         raise NotImplementedError

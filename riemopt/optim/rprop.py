@@ -14,6 +14,8 @@ from ._rule import Rule, Slot, State, number
 
 __all__ = ["RiemannianRprop"]
 
+_MODERATE = 1e10
+
 
 @dataclass(frozen=True)
 class _RpropRule(Rule):
@@ -21,6 +23,7 @@ class _RpropRule(Rule):
     grow: Value
     smallest: Value
     largest: Value
+    moderate: bool
 
     projects = True
 
@@ -31,6 +34,9 @@ class _RpropRule(Rule):
 
     def initial(self, slot: str) -> Value:
         return self.lr if slot == "step_size" else 0
+
+    def has_moderate_steps(self) -> bool:
+        return self.moderate
 
     def displacement(self, geometry: Geometry, x: Value, gradient: Value, state: State) -> Value:
         sign, size = ops.sign(gradient), state["step_size"]
@@ -108,10 +114,13 @@ class RiemannianRprop(RiemannianOptimizer):
         check_number("step_sizes[1]", largest, lambda size: size >= smallest, "at least step_sizes[0]")
 
     def _rule(self, group: Group) -> Rule:
+        smallest, largest = map(number, group["step_sizes"])
+        are_floats = isinstance(smallest, float) and isinstance(largest, float)
         return _RpropRule(
             **shared_settings(group),
             shrink=number(group["etas"][0]),
             grow=number(group["etas"][1]),
-            smallest=number(group["step_sizes"][0]),
-            largest=number(group["step_sizes"][1]),
+            smallest=smallest,
+            largest=largest,
+            moderate=are_floats and 1 / _MODERATE < smallest <= largest < _MODERATE,
         )

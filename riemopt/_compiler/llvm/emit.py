@@ -15,19 +15,15 @@ from llvmlite import ir
 from ..graph import REDUCTIONS, Extent, Symbol
 from ..program import Program
 from ..schedule import Schedule, Sweep
+from .caches import share_fetches, tile_size
 from .functions import EXPANSIONS
+from .reduction import Reduction
 from .simd import BIT, F64, I8, I32, I64, WIDEST_UNROLLED, Builder, literal, size_of
 from .tile import ELEMENTS, Tile
 
 _CACHE_LINE = 64
 # Rows up to this width are not swept: transposing them costs less than adding across lanes.
 _WIDEST_IN_LANES = 8
-
-
-def tile_size(width: int, avx512: bool) -> int:
-    """As many points as stay in the first-level cache together, and their numbers in a few registers."""
-    cached = 32 if 1 < width <= 16 else 16 if 1 < width <= 64 else 8 if width <= 512 else 1
-    return cached if avx512 else min(cached, 8)
 
 
 class Emitter:
@@ -41,8 +37,8 @@ class Emitter:
         start = function.append_basic_block("start")
         b.branch(start)
         b.position_at_end(start)
-        width = sum({sweep.width for sweep in self.schedule.sweeps}) or 1
-        self.tile = Tile(b, program, 16 if unrolled else tile_size(width, b.avx512))
+        self.tile = Tile(b, program, 16 if unrolled else tile_size(program, self.schedule, b.avx512))
+        self.fetches = share_fetches(program, self.schedule)
         self.wide = b.register_lanes(F64)
         # Per-point values, one point in each lane, and the same in memory for sweeps to pick from.
         self.values: dict[int, Any] = {}
@@ -117,7 +113,7 @@ class Emitter:
             b.atomic_rmw("add", tile.field("invalid"), invalid, "monotonic")
         for sweep in schedule.sweeps:
             if sweep.pieces:
-                self._write(sweep, valid)
+                self._write(sweep, None if schedule.is_always_valid else valid)
         numbers = [(p.name, p.start, self.values[p.value.number]) for p in schedule.pieces if p.width == 1]
         tile.write_numbers(numbers, valid)
 
@@ -190,24 +186,17 @@ class Emitter:
                 self.b.write(self.b.narrow(self.values[node.number], self.element), self.spilled[node.number])
 
     def _fetch_ahead(self, sweep: Sweep, lane: Any) -> list[Any]:
-        """Each sweep fetches a share of the next tile, so that memory is busy throughout.
+        """The stretches of the next tile for the sweep to fetch as it goes.
 
-        Returns the stretches for the sweep to fetch as it goes. Rows that an index scatters do not run
-        on into each other, so the end of each is fetched here, as are their single numbers.
+        Rows that an index scatters do not run on into each other, so the end of each is fetched here,
+        as are their single numbers.
         """
-        b, schedule, operands = self.b, self.schedule, self.program.operands
-        inputs = [(*node.detail, node.width) for node in schedule.nodes if node.operation == "input"]
-        stretches = dict.fromkeys(inputs + [piece[:3] for piece in schedule.pieces])
-        upcoming = []
-        for width in (sweep.width, 1):
-            sharing = [other for other in schedule.sweeps if width in (1, other.width)]
-            turn = next(i for i, other in enumerate(sharing) if other is sweep)
-            for name, start, _ in [s for s in stretches if s[2] == width][turn :: len(sharing)]:
-                if width > 1 or operands[name].index is not None:
-                    stretch = b.at(self.tile.row_ahead(name, lane), start)
-                    upcoming += [stretch] * (width > 1)
-                    if operands[name].index is not None:
-                        b.prefetch(b.at(stretch, width - 1))
+        b, upcoming = self.b, []
+        for name, start, width in self.fetches[sweep.depth, sweep.width]:
+            stretch = b.at(self.tile.row_ahead(name, lane), start)
+            upcoming += [stretch] * (width > 1)
+            if self.program.operands[name].index is not None:
+                b.prefetch(b.at(stretch, width - 1))
         return upcoming
 
     def _sweep(self, sweep: Sweep, lane: Any, use: Callable[[dict[int, Any], Any, Any], None]) -> None:
@@ -215,6 +204,8 @@ class Emitter:
         b, nodes = self.b, self.schedule.graph.nodes
         rows = {name: self.tile.row(name, lane) for name, o in self.program.operands.items() if o.size > 1}
         upcoming = self._fetch_ahead(sweep, lane)
+        # A map's operands are mostly in some cache already, and a step's tables are not.
+        level = 1 if self.program.rank else 2
         stored: set[int] = set()
 
         def chunk(offset: Any, lanes: int, mask: Any) -> None:
@@ -242,48 +233,39 @@ class Emitter:
             def slot(number: int) -> Any:
                 return b.at(self.scratch[number], b.add(b.mul(lane, I64(self._padded(sweep.width))), offset))
 
-            if getattr(offset, "constant", 0) * size_of(self.element) % _CACHE_LINE == 0:
-                for stretch in upcoming:
-                    b.prefetch(b.at(stretch, offset))
+            for stretch in upcoming:
+                line = _CACHE_LINE // size_of(stretch.type.pointee)
+                for ahead in range(-getattr(offset, "constant", 0) % line, lanes, line):
+                    b.prefetch(b.at(b.at(stretch, offset), ahead), level)
             use({goal.number: value(goal.number) for goal in sweep.goals}, offset, mask)
 
         b.each_chunk(sweep.width, self._lanes(sweep.width), self.wide, chunk)
         self.in_scratch |= stored
 
     def _reduce(self, sweep: Sweep) -> None:
-        b, wide, reductions = self.b, self.wide, sweep.reductions
+        b = self.b
         # A few sums along a loop would each wait for their last addition, so each is taken in two halves.
-        halves = 2 if sweep.width > WIDEST_UNROLLED and len(reductions) < 4 else 1
-        # Adding to minus zero changes nothing, so the first addition can be dropped.
-        empty = [literal(F64, wide, -0.0 if node.operation == "dot" else 0.0) for node in reductions]
-        running = [[b.reserve(start.type) for _ in range(halves)] for start in empty]
-        totals = [b.reserve(F64, self.tile.lanes * wide) for _ in reductions]
-
-        def combine(node: Symbol, total: Any, term: Any) -> Any:
-            return b.compute("add" if node.operation == "dot" else "larger", [total, term], F64)
+        halves = 2 if sweep.width > WIDEST_UNROLLED and len(sweep.reductions) < 4 else 1
+        sums = [
+            Reduction(b, node, self.element if self.program.is_rough(node) else F64, halves, self.tile.lanes)
+            for node in sweep.reductions
+        ]
 
         def accumulate(values: dict[int, Any], offset: Any, mask: Any) -> None:
             if mask is not None:
                 values = {number: b.select(mask, v, v.type(None)) for number, v in values.items()}
-            for part in range(next(iter(values.values())).type.count // wide):
-                parts = {number: b.part(v, part * wide, wide) for number, v in values.items()}
-                for node, sums in zip(reductions, running, strict=True):
-                    factors = [parts[source.number] for source in node.inputs]
-                    term = b.compute("mul" if node.operation == "dot" else "abs", factors, F64)
-                    b.store(combine(node, b.load(sums[part % halves]), term), sums[part % halves])
+            part = functools.cache(lambda number, first, lanes: b.part(values[number], first, lanes))
+            for reduction in sums:
+                reduction.take(part, next(iter(values.values())).type.count)
 
         self._spill(sweep.goals)
         with b.loop(I64(0), self.tile.filled, 1) as lane:
-            for start, sums in zip(empty, running, strict=True):
-                for total in sums:
-                    b.store(start, total)
+            for reduction in sums:
+                reduction.begin_row()
             self._sweep(sweep, lane, accumulate)
-            for node, sums, rows in zip(reductions, running, totals, strict=True):
-                total = functools.reduce(functools.partial(combine, node), map(b.load, sums))
-                b.write(total, b.at(rows, b.mul(lane, I64(wide))))
-        for node, rows in zip(reductions, totals, strict=True):
-            partial = [b.read(b.at(rows, i * wide), wide) for i in range(self.tile.lanes)]
-            self.values[node.number] = b.fold_rows(partial, functools.partial(combine, node))
+            for reduction in sums:
+                reduction.end_row(lane)
+        self.values.update({reduction.node.number: reduction.results() for reduction in sums})
 
     def _write(self, sweep: Sweep, valid: Any) -> None:
         b = self.b

@@ -76,7 +76,11 @@ class Builder(ir.IRBuilder):
 
     @contextlib.contextmanager
     def each_lane(self, mask: Any, count: Any) -> Iterator[Any]:
-        """Loop over those of the first `count` lanes that `mask` allows."""
+        """Loop over those of the first `count` lanes that `mask` allows; over all, if it is None."""
+        if mask is None:
+            with self.loop(I64(0), count, 1) as lane:
+                yield lane
+            return
         flags = self.reserve(I8, mask.type.count)
         self.write(mask, flags)
         with (
@@ -164,9 +168,10 @@ class Builder(ir.IRBuilder):
             with all_lanes:
                 self.write(value, pointer)
 
-    def prefetch(self, pointer: Any) -> None:
+    def prefetch(self, pointer: Any, level: int = 2) -> None:
+        """Start to fetch a line into the cache of this level."""
         address = self.bitcast(pointer, I8.as_pointer())
-        self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))
+        self.invoke_named("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(4 - level), I32(1))
 
     def convert(self, value: Any, element: Any) -> Any:
         source, target = value.type.element, ir.VectorType(element, value.type.count)
@@ -211,7 +216,9 @@ class Builder(ir.IRBuilder):
         return self.icmp_unsigned("!=", bits, bits.type(0))
 
     def part(self, vector: Any, first: int, lanes: int) -> Any:
-        return self.shuffle_vector(vector, vector, _indices(range(first, first + lanes)))
+        """Some lanes of `vector`, with zeros for any beyond its end."""
+        chosen = [min(lane, vector.type.count) for lane in range(first, first + lanes)]
+        return self.shuffle_vector(vector, vector.type(None), _indices(chosen))
 
     def narrow(self, value: Any, element: Any) -> Any:
         """`convert` that saturates: an infinite factor would turn a zero coordinate into NaN."""
@@ -243,19 +250,23 @@ class Builder(ir.IRBuilder):
 
     def fold_rows(self, rows: Sequence[Any], combine: Callable[[Any, Any], Any]) -> Any:
         """A vector whose lane i combines all the lanes of `rows[i]`; their number is a power of two."""
-        count, rows = len(rows), list(rows)
+        count, rows, unit = len(rows), list(rows), 1
+
+        def merged(selections: Sequence[Sequence[int]]) -> list[Any]:
+            pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
+            return [combine(*[self.shuffle_vector(a, b, _indices(s)) for s in selections]) for a, b in pairs]
+
+        if count > 1:
+            # Interleaving two rows, and then moving whole pairs of lanes, takes the cheapest shuffles.
+            lanes = rows[0].type.count
+            evens = [lane + offset for lane in range(0, lanes, 2) for offset in (0, lanes)]
+            rows, unit = merged([evens, [lane + 1 for lane in evens]]), 2
         while len(rows) > 1 or rows[0].type.count != count:
             lanes = rows[0].type.count
             if len(rows) * lanes == count:
-                rows = [
-                    self.shuffle_vector(a, b, _indices(range(2 * lanes)))
-                    for a, b in zip(rows[::2], rows[1::2], strict=True)
-                ]
-                continue
-            span = lanes if len(rows) == 1 else 2 * lanes
-            pairs = zip(rows[::2], rows[1::2] or rows, strict=True)
-            rows = [
-                combine(*[self.shuffle_vector(a, b, _indices(range(first, span, 2))) for first in (0, 1)])
-                for a, b in pairs
-            ]
+                pairs = zip(rows[::2], rows[1::2], strict=True)
+                rows = [self.shuffle_vector(a, b, _indices(range(2 * lanes))) for a, b in pairs]
+            else:
+                span = range(lanes if len(rows) == 1 else 2 * lanes)
+                rows = merged([[lane for lane in span if lane // unit % 2 == side] for side in (0, 1)])
         return rows[0]

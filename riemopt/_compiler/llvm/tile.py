@@ -9,7 +9,7 @@ from llvmlite import ir
 from ..graph import Symbol
 from ..program import Program
 from .job import LINE_WORDS, JobLayout
-from .simd import BIT, F32, F64, I8, I32, I64, Builder, literal
+from .simd import BIT, F32, F64, I8, I32, I64, Builder, literal, size_of
 from .transpose import BLOCK, read_columns, write_columns
 
 ELEMENTS = {torch.float32: F32, torch.float64: F64, torch.int64: I64, torch.bool: I8}
@@ -31,7 +31,7 @@ class Tile:
             name: [self.word("stride", name, axis) for axis in range(self.rank)]
             for name in self.layout.strided
         }
-        self.offsets = {name: b.reserve(I64, lanes) for name in self.strides}
+        self.addresses = {name: b.reserve(I64, lanes) for name in self.strides}
         self.sums: dict[str, Any] = {}
 
     def field(self, *field: str | int) -> Any:
@@ -71,9 +71,9 @@ class Tile:
         self.first, self.filled = first, b.smaller(b.sub(self.count, first), I64(self.lanes))
         self.present = b.first_lanes(self.filled, self.lanes)
         if self.strides:
-            self._find_offsets()
+            self._find_rows()
 
-    def _find_offsets(self) -> None:
+    def _find_rows(self) -> None:
         b, lanes = self.b, self.lanes
         is_one_run = b.reserve(BIT)
         with b.if_else(b.icmp_signed("==", self.sizes[-1], self.count)) as (one_axis, several):
@@ -83,7 +83,7 @@ class Tile:
                     steps = b.mul(
                         b.splat(strides[-1], lanes), ir.Constant(ir.VectorType(I64, lanes), [*range(lanes)])
                     )
-                    b.write(b.add(b.splat(b.mul(self.first, strides[-1]), lanes), steps), self.offsets[name])
+                    self._place(name, b.add(b.splat(b.mul(self.first, strides[-1]), lanes), steps))
             with several:
                 b.store(self._walk(), is_one_run)
         # Whether only the innermost position changes within this tile.
@@ -108,15 +108,23 @@ class Tile:
             for position, stride in zip([*positions, rest], reversed(strides), strict=True):
                 offsets = b.compute("add", [offsets, b.compute("mul", [position, spread(stride)], F64)], F64)
             bits = b.bitcast(offsets, ir.VectorType(I64, lanes))
-            b.write(b.and_(bits, literal(I64, lanes, 2**52 - 1)), self.offsets[name])
+            self._place(name, b.and_(bits, literal(I64, lanes, 2**52 - 1)))
         last = b.add(b.fptosi(b.extract_element(positions[0], I32(0)), I64), self.filled)
         return b.icmp_signed("<=", last, self.sizes[-1])
+
+    def _base(self, name: str) -> Any:
+        return self.sums.get(name, self.pointers[name])
+
+    def _place(self, name: str, offsets: Any) -> None:
+        b, base = self.b, self._base(name)
+        in_bytes = b.mul(offsets, literal(I64, self.lanes, size_of(base.type.pointee)))
+        b.write(b.add(b.splat(b.ptrtoint(base, I64), self.lanes), in_bytes), self.addresses[name])
 
     def row(self, name: str, lane: Any) -> Any:
         """The address of what an operand holds for the point in `lane`."""
         b = self.b
-        if name in self.offsets:
-            return b.at(self.sums.get(name, self.pointers[name]), b.load(b.at(self.offsets[name], lane)))
+        if name in self.addresses:
+            return b.inttoptr(b.load(b.at(self.addresses[name], lane)), self._base(name).type)
         if self.operands[name].index is None:
             return b.at(self._row_of_point(name, self.first), b.mul(lane, I64(self.operands[name].size)))
         return self._row_of_point(name, b.add(self.first, lane))
@@ -124,8 +132,10 @@ class Tile:
     def row_ahead(self, name: str, lane: Any) -> Any:
         """Where the next tile's row in this lane is likely to be. It is only fit to be prefetched."""
         b = self.b
-        if name in self.offsets:
+        if name in self.addresses:
             return b.at(self.row(name, lane), b.mul(self.strides[name][-1], I64(self.lanes)))
+        if self.operands[name].index is None:
+            return b.at(self.row(name, lane), self.lanes * self.operands[name].size)
         point = b.add(b.add(self.first, lane), I64(self.lanes))
         return self._row_of_point(name, b.smaller(point, b.sub(self.count, I64(1))))
 
@@ -170,7 +180,7 @@ class Tile:
                 slot = sources[node.number] = b.reserve(self.pointers[name].type.pointee, self.lanes)
                 staged.setdefault(name, {})[entry] = slot
         for name, slots in staged.items():
-            if name in self.offsets and self.operands[name].size == 1:
+            if name in self.addresses and self.operands[name].size == 1:
                 self._stage_strided(name, slots[0])
             elif self._is_transposable(name, slots):
                 with b.if_else(b.icmp_signed("==", self.filled, I64(self.lanes)), likely=True) as (
@@ -217,7 +227,7 @@ class Tile:
         b = self.b
         by_operand: dict[str, dict[int, Any]] = {}
         for name, entry, value in numbers:
-            element = self.sums.get(name, self.pointers[name]).type.pointee
+            element = self._base(name).type.pointee
             by_operand.setdefault(name, {})[entry] = b.convert(value, element)
         for name, columns in by_operand.items():
             if self.is_consecutive(name):

@@ -149,7 +149,8 @@ class BallGeometry(VectorGeometry):
     def logmap(self, x: Value, y: Value) -> Value:
         a, b, e, gap2 = self._pair(x, y)
         sinh2 = self.c * gap2 / (a * b)
-        return ops.asinhc(sinh2) / (b * ops.sqrt(1 + sinh2)) * (a * e - (self.c * gap2) * x)
+        factor = ops.asinhc(sinh2) / (b * ops.sqrt(1 + sinh2))
+        return (factor * a) * e - (factor * (self.c * gap2)) * x
 
     def dist(self, x: Value, y: Value) -> Value:
         a, b, _, gap2 = self._pair(x, y)
@@ -232,7 +233,8 @@ class BallGeometry(VectorGeometry):
         inverse = 1 / (a * b + total2)
         p, q = a * inverse, total2 * inverse
         # Neither term is longer than the ball is wide, so the square can be expanded, which saves a sweep.
-        reach2 = p * p * total2 + self.c * q * (2 * p * ops.dot(total, x) + q * ops.dot(x, x))
+        twice_overlap = total2 + self.c * (ops.dot(x, x) - ops.dot(y, y))
+        reach2 = p * p * total2 + q * (p * twice_overlap + q * (self.c * ops.dot(x, x)))
         clip = ops.shrink_root(reach2, self.limit)
         return (clip * p) * total + (clip * q) * x
 

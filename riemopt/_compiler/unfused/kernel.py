@@ -14,10 +14,10 @@ from ..plain import wide_dtype
 from ..program import Program
 from ..walk import Walk
 from .narrowing import OutOfRange
-from .routine import Routine
+from .routine import Routine, columns
 
 # Coordinates in a block. A CPU wants them near its cache; elsewhere this only bounds the memory.
-_CPU_BLOCK = 1 << 17
+_CPU_BLOCK = 1 << 18
 _DEVICE_BLOCK = 1 << 26
 # With fewer points than this, calling each per-point operation costs more than running it.
 _FEWEST_POINTS = 3000
@@ -90,7 +90,7 @@ class Kernel:
         written: Tensor | None,
     ) -> None:
         for piece, value in zip(self.program.pieces, values, strict=True):
-            target = block[piece.name].narrow(-1, piece.start, piece.width)
+            target = columns(block[piece.name], piece.start, piece.width)
             if written is None:
                 target.copy_(value)
             else:
@@ -120,7 +120,7 @@ class Kernel:
         """Nearly equal stretches of an axis, each entry of which holds so many points."""
         points = _DEVICE_BLOCK // self._widest
         if like.is_cpu:
-            points = max(_CPU_BLOCK // self._widest, min(_FEWEST_POINTS, 8 * _CPU_BLOCK // self._widest))
+            points = max(_CPU_BLOCK // self._widest, min(_FEWEST_POINTS, 4 * _CPU_BLOCK // self._widest))
         blocks = max(length * points_each // max(points, 1), 1)
         size = max(math.ceil(length / blocks), 1)
         return (slice(start, min(start + size, length)) for start in range(0, length, size))
@@ -149,9 +149,10 @@ class Launch:
         }
         buffers: dict[Any, Any] = {}
         for rows in self._kernel._blocks(length, math.prod(others), tensors[0]):
-            block = {name: t[rows] if len(t) > 1 else t for name, t in (views | sums).items()}
-            batch = (rows.stop - rows.start, *others)
-            targets = [block[piece.name].narrow(-1, piece.start, piece.width) for piece in program.pieces]
+            block, batch = views | sums, (rows.stop - rows.start, *others)
+            if batch[0] < length:
+                block = {name: t[rows] if t.shape[0] > 1 else t for name, t in block.items()}
+            targets = [columns(block[piece.name], piece.start, piece.width) for piece in program.pieces]
             direct = [None if p.name in sums else t for p, t in zip(program.pieces, targets, strict=True)]
             _, *values = routine(block, batch, shared, buffers.setdefault(batch, {}), direct)
             for piece, target, value in zip(program.pieces, targets, values, strict=True):

@@ -22,6 +22,10 @@ Register = tuple[int, torch.dtype]
 _LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
+def columns(rows: Tensor, start: int, width: int) -> Tensor:
+    return rows if width == rows.shape[-1] else rows.narrow(-1, start, width)
+
+
 def _short_tanhc(square: Tensor) -> Tensor:
     z = square.clamp_min(1e-30).sqrt_()
     return z.tanh().div_(z)
@@ -229,8 +233,7 @@ class Routine:
         pairs = zip(self._results[1:], targets, strict=False)
         direct = {register: t for register, t in pairs if t is not None and t.dtype == register[1]}
         for register, (name, start, width) in self._inputs.items():
-            whole = operands[name]
-            values[register] = whole if width == whole.shape[-1] else whole.narrow(-1, start, width)
+            values[register] = columns(operands[name], start, width)
         for (function, sources, target, room), buffer, finished in self._steps:
             arguments = [values[source] for source in sources]
             if room is not None and any(argument.shape[:-1] == batch for argument in arguments):

@@ -1,15 +1,16 @@
-"""Time for an epoch, and memory, on copies of a hierarchy that hang from one root."""
+"""Time for an epoch, and memory, on copies of a hierarchy that hang from one root; and a star."""
 
 import argparse
 import statistics
 import time
 import tracemalloc
+import warnings
 
 import numpy as np
 import torch
 
 import riemopt
-from riemopt.embedding._trainer.training import Pace, Training, schedule
+from riemopt.embedding._trainer.training import Training, schedule
 
 from ._hierarchies import add_graph_option, load
 
@@ -32,11 +33,20 @@ def measure(edges):
     # Two passes over a whole schedule, shortened to one epoch of each half.
     for number in range(4):
         start = time.perf_counter()
-        training.epoch(number, Pace(0.1, 4.0), schedule(number % 2, 2, 50)[1])
+        training.epoch(number, *schedule(number % 2, 2, 0.2, 4.0, 50))
         seconds.append(time.perf_counter() - start)
     peak = tracemalloc.get_traced_memory()[1] / 1e6
     tracemalloc.stop()
     return np.array([matrix.nnz, statistics.mean(seconds), peak])
+
+
+def star(size):
+    """Seconds to train on `size` children of one parent."""
+    edges = riemopt.Edges(np.c_[np.arange(1, size + 1), np.zeros(size, int)])
+    start = time.perf_counter()
+    with warnings.catch_warnings(action="ignore"):
+        riemopt.PoincareEmbedding(seed=0).fit(edges)
+    return time.perf_counter() - start
 
 
 def main():
@@ -51,6 +61,8 @@ def main():
             f"{count:2} copies, {total:9,.0f} edges: {seconds:5.2f} s an epoch ({slower:4.1f}x), "
             f"{megabytes:4.0f} MB ({larger:4.1f}x)"
         )
+    small, large = star(20_000), star(200_000)
+    print(f"a star of 20,000 edges: {small:.1f} s; of 200,000: {large:.1f} s ({large / small:.1f}x)")
 
 
 if __name__ == "__main__":

@@ -38,13 +38,13 @@ def geoopt_loop(edges, sparse, batches=10):
     return run
 
 
-def trainer(edges, pace, mixes):
+def trainer(edges, epochs):
     training = Training(edges.matrix, DIM, seed=0, threads=torch.get_num_threads())
 
     def run():
-        for mix in mixes:
+        for pace, mix in epochs:
             training.epoch(int(torch.randint(10**6, ())), pace, mix)
-        return len(mixes) * len(edges)
+        return len(epochs) * len(edges)
 
     return run
 
@@ -71,12 +71,12 @@ def main():
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     edges = load(options.graph).closure()
-    both_halves = [schedule(epoch, 2, NEGATIVES)[1] for epoch in range(2)]
+    both_halves = [schedule(epoch, 2, 0.2, 4.0, NEGATIVES) for epoch in range(2)]
     runs = {
         "geoopt, sparse gradients": geoopt_loop(edges, sparse=True),
         "geoopt, dense gradients": geoopt_loop(edges, sparse=False),
-        "trainer, the same work": trainer(edges, Pace(0.1, 4.0, group=1), [Mix(NEGATIVES)]),
-        "trainer, its defaults": trainer(edges, Pace(0.1, 4.0), both_halves),
+        "trainer, the same work": trainer(edges, [(Pace(0.1, 4.0, group=1), Mix(NEGATIVES))]),
+        "trainer, its defaults": trainer(edges, both_halves),
     }
     if importlib.util.find_spec("gensim"):
         runs["gensim, 10 negatives"] = gensim_loop(edges)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 import torch
 
 from riemopt._compiler import evaluate
+from riemopt._support.modes import without_autocast
 
 from ._foreign import scaling
 from ._formulas.ball import BallGeometry
@@ -189,7 +190,7 @@ class PoincareBall(Curvature, VectorManifold):
         """m ⊗ x, for a matrix or a stack of matrices of shape `(..., out, in)`."""
         dtype, dim = result_dtype(self, (m, x)), from_end(dim, [x])
         m, x = m.to(dtype), x.to(dtype)
-        with pairwise.without_autocast(x):
+        with without_autocast(x):
             rows = coordinates_last(x, dim)
             image = rows @ m.mT if m.dim() == 2 else torch.einsum("...oi,...i->...o", m, rows)
         image = image if dim == -1 else image.movedim(-1, dim)

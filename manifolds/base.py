@@ -10,6 +10,7 @@ import torch
 from riemopt._compiler import ops
 from riemopt._support.callers import is_left_out_of_functional_call
 from riemopt._support.imports import allow_loading
+from riemopt._support.modes import without_autocast
 
 from ._foreign import scaling
 from ._foreign.library import geoopt
@@ -252,10 +253,7 @@ def full_precision(method: Method) -> Method:
         dtype = result_dtype(self, tensors)
         args = tuple(a.to(dtype) if isinstance(a, Tensor) else a for a in args)
         kwargs = {name: a.to(dtype) if isinstance(a, Tensor) else a for name, a in kwargs.items()}
-        device = tensors[0].device.type
-        if device == "meta" or not torch.is_autocast_enabled(device):
-            return method(self, *args, **kwargs)
-        with torch.autocast(device, enabled=False):
+        with without_autocast(tensors[0]):
             return method(self, *args, **kwargs)
 
     return cast(Method, wrapper)

@@ -6,6 +6,7 @@ from math import sqrt  # As in geoopt, this module's `math` is the submodule of 
 import torch
 
 from riemopt._compiler import evaluate
+from riemopt._support.modes import without_autocast
 
 from ._foreign import scaling
 from ._formulas.ball import BallGeometry, radius_limit
@@ -190,7 +191,7 @@ class Lorentz(Curvature, VectorManifold):
             raise ValueError(f"mobius_matvec takes a matrix (out, in) and points (..., in + 1), got {shapes}")
         dtype = result_dtype(self, (m, x))
         m, x = m.to(dtype), x.to(dtype)
-        with pairwise.without_autocast(x):
+        with without_autocast(x):
             image = x[..., 1:] @ m.mT
         return self._evaluate("mobius_image", x, numbers=[image])
 

@@ -6,14 +6,13 @@ from typing import Any
 import torch
 
 from riemopt._support.checks import check_count
-from riemopt._support.modes import has_values, is_eager_cpu
+from riemopt._support.modes import has_values, is_eager_cpu, without_autocast
 
 from ._foreign.library import geoopt
 from ._foreign.twins import native
 from ._formulas.implicit import is_differentiated
 from ._methods.karcher import Cloud
 from ._methods.membership import check_points, check_start
-from ._methods.pairwise import without_autocast
 from .ball import PoincareBall
 from .base import Tensor
 from .euclidean import Euclidean

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from riemopt._compiler import evaluate
+from riemopt._support.modes import without_autocast
 
 from .._formulas.geometry import wide_dtype
-from .pairwise import without_autocast
 
 Tensor = torch.Tensor
 

@@ -4,7 +4,6 @@ The product is taken in float64. What little still cancels in it is marked NaN b
 computed again from differences.
 """
 
-import contextlib
 import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,17 +11,11 @@ from typing import Any
 import torch
 
 from riemopt._compiler import backend_for, evaluate
-from riemopt._support.modes import has_values
+from riemopt._support.modes import has_values, without_autocast
 
 from .._formulas.geometry import wide_dtype
 
 Tensor = torch.Tensor
-
-
-def without_autocast(x: Tensor) -> contextlib.AbstractContextManager[Any]:
-    device = x.device.type
-    is_on = device != "meta" and torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
 
 
 def _tolerance(x: Tensor, dtype: torch.dtype) -> float:

@@ -108,7 +108,7 @@ class Program:
         self.written = list(result.values)
 
     def is_rough(self, reduction: Symbol) -> bool:
-        """Whether `dtype` will do for an inner product, since one of its vectors was rounded to it already."""
+        """Whether `dtype` will do for an inner product, since one of its vectors is rounded already."""
         return self.is_moderate and reduction.operation == "dot" and any(v.inputs for v in reduction.inputs)
 
 

@@ -34,6 +34,12 @@ def uncompiled() -> contextlib.AbstractContextManager[object]:
     )
 
 
+def without_autocast(x: torch.Tensor) -> contextlib.AbstractContextManager[object]:
+    device = x.device.type
+    is_on = device != "meta" and torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
+
+
 def has_forward_derivatives() -> bool:
     return forward_ad._current_level >= 0
 

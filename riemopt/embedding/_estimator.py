@@ -30,7 +30,7 @@ class PoincareEmbedding(TrainedEmbedding):
         dim: The dimension of the ball.
         closure: Train on the edges from each node to all its ancestors, and not only those given.
         undirected: Train on every edge in both directions.
-        epochs: Passes over the edges. By default from 1,000 on a small graph to 100 on a large one.
+        epochs: Passes over the edges. By default 1,000 on a small graph, and 100 to 200 on a large one.
         negatives: Non-ancestors drawn for each step.
         lr: The learning rate at its peak, halfway through. By default from 0.4 to 1.2, by size.
         sharpness: The loss compares `exp(-sharpness * distance)`. By default `dim - 1`, from 1.6 to 4.

@@ -9,12 +9,11 @@ from torch import Tensor
 from riemopt import linalg
 from riemopt._support.callers import is_placeholder
 from riemopt._support.checks import check_count, check_number, check_positive
-from riemopt._support.modes import is_eager_cpu
+from riemopt._support.modes import is_eager_cpu, without_autocast
 from riemopt.manifolds import ManifoldParameter, SemiOrthogonal, SymmetricPositiveDefinite, frechet_mean
 from riemopt.manifolds._formulas.geometry import wide_dtype
 from riemopt.manifolds._formulas.spectral import Power, Spectrum, exponent, logarithm, require_definite
 from riemopt.manifolds._formulas.squares import diagonal, identity_like, symmetric_part
-from riemopt.manifolds._methods.pairwise import without_autocast
 
 from ._layer import Device, Layer
 from ._module import ManifoldModule

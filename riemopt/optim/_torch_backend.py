@@ -3,12 +3,11 @@
 Off an eager CPU nothing here reads a value, so nothing stalls the device or breaks a traced graph.
 """
 
-import contextlib
 from collections.abc import Callable
 
 import torch
 
-from riemopt._support.modes import is_eager_cpu
+from riemopt._support.modes import is_eager_cpu, without_autocast
 from riemopt.manifolds._formulas.geometry import Geometry, wide_dtype
 
 from ._layout import Layout, as_real
@@ -34,12 +33,7 @@ def run(
     Returns the number of invalid rows where it can be known, and a mask of the written ones unless
     they are known to be all. Where that number cannot be known, it is added to `tally`.
     """
-    device = p.device.type
-    autocast = device != "meta" and torch.is_autocast_enabled(device)
-    with (
-        torch.set_grad_enabled(differentiable),
-        torch.autocast(device, enabled=False) if autocast else contextlib.nullcontext(),
-    ):
+    with torch.set_grad_enabled(differentiable), without_autocast(p):
         stored = {"x": p, **state}
         old = {name: as_real(_gather(t, selection.index, differentiable)) for name, t in stored.items()}
         dtype = working_dtype(geometry, old["x"])

@@ -9,10 +9,9 @@ from torch import Tensor
 
 from riemopt._params.groups import Group, ManifoldOptimizer
 from riemopt._support.checks import check_count, check_number, check_positive
-from riemopt._support.modes import is_eager_cpu
+from riemopt._support.modes import is_eager_cpu, without_autocast
 from riemopt.manifolds import Euclidean, SemiOrthogonal
 from riemopt.manifolds._methods.frames import FrameManifold
-from riemopt.manifolds._methods.pairwise import without_autocast
 from riemopt.manifolds.semi_orthogonal import as_frame, from_frame
 
 from ._base import NonFiniteGradientError, check_non_negative, check_pair

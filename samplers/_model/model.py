@@ -66,6 +66,8 @@ class Model:
             if hasattr(start, "manifold"):
                 check_fixed_geometry(start.manifold, starts.values(), repr(name))
         self.sites = {name: Site(name, start, constraints.get(name)) for name, start in starts.items()}
+        if not any(site.free.numel() for site in self.sites.values()):
+            raise ValueError(f"{list(self.sites)} can have only one value, so there is nothing to sample")
         devices = {site.start.device: name for name, site in self.sites.items()}
         if len(devices) > 1:
             raise ValueError(f"the parameters must be on one device, but they are on {devices}")

@@ -50,7 +50,9 @@ class Auditor:
         self.capacity = max(min(_DRAWS, _NUMBERS // sum(x[0].numel() for x in state.x)), 2 * _FEWEST_CALLS)
         self.held: list[list[Tensor]] = []  # pieces: each block's rows, and then their log-densities
         self.fresh: list[list[Tensor]] = []
-        self.at_edge = {site.name: 0 for site in model.flat if site.transform is not None}
+        self.at_edge = {
+            site.name: 0 for site in model.flat if site.transform is not None and site.free.numel()
+        }
         self.count = 0
         with borrowed_generator(model.device):
             survey = Survey(model, [x[0].clone() for x in state.x])
@@ -115,7 +117,11 @@ class Auditor:
     def _extremes(self, rows: list[Tensor]) -> Tensor:
         """The rows that are least or greatest in the log-density, in a parameter, or in a coordinate."""
         *blocks, log_probs = rows
-        values = [value.real.reshape(len(value), -1) for value in self.model.by_name(blocks).values()]
+        values = [
+            value.real.reshape(len(value), -1)
+            for value in self.model.by_name(blocks).values()
+            if value.numel()
+        ]
         share = max(_COORDINATES // len(values), 1)
         columns = [-value.amin(1, keepdim=True) for value in values]
         columns += [value.amax(1, keepdim=True) for value in values]

@@ -79,6 +79,21 @@ def test_every_map(name, manifold, audit):
             assert all(result.device.type == name for result in tree_leaves(getattr(space, method)(*inputs)))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("manifold", METHODS)
+def test_every_backward_pass(manifold, audit):
+    """Autograd needs the driver of any device but the CPU and the meta device."""
+    with audit:
+        space = on_device(getattr(riemopt, manifold), "meta")
+        for method, letters in METHODS[manifold].items():
+            shapes = [(512, 1 if letter == "t" else 5) for letter in letters]
+            inputs = [torch.empty(shape, device="meta", requires_grad=True) for shape in shapes]
+            results = tree_leaves(getattr(space, method)(*inputs))
+            slopes = [torch.empty_like(result) for result in results]
+            gradients = torch.autograd.grad(results, inputs, slopes, materialize_grads=True)
+            assert [gradient.shape for gradient in gradients] == shapes
+
+
 @each_device
 @pytest.mark.slow
 def test_pairwise_work_under_a_learned_curvature(name, audit):
@@ -105,6 +120,33 @@ def test_a_step(name, rule, audit):
         opt.step(rows=torch.empty(512, dtype=torch.bool, device=name))
         opt.step(rows=torch.empty(9, dtype=torch.long, device=name))
     assert all(value.device.type == name for state in opt.state.values() for value in state.values())
+
+
+PRIORS = {
+    "VonMisesFisher": lambda new: riemopt.VonMisesFisher(new(7, 5), new(7)),
+    "WrappedNormal": lambda new: riemopt.WrappedNormal(new(7, 5), new(7, 1)),
+    "RiemannianNormal": lambda new: riemopt.RiemannianNormal(new(7, 5), new(7)),
+    "MatrixFisher": lambda new: riemopt.MatrixFisher(new(7, 3, 3)),
+    "Wishart": lambda new: riemopt.Wishart(5.0, new(7, 3, 3)),
+    "InverseWishart": lambda new: riemopt.InverseWishart(5.0, new(7, 3, 3)),
+    "UniformSphere": lambda new: riemopt.UniformSphere(5, device="mps"),
+    "UniformStiefel": lambda new: riemopt.UniformStiefel(5, 2, device="mps"),
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", PRIORS)
+def test_a_prior_on_mps_makes_no_float64(name):
+    def without_float64(operation, args, kwargs):
+        result = operation(*args, **kwargs)
+        tensors = [t for t in tree_leaves(result) if isinstance(t, torch.Tensor)]
+        assert not any(t.is_mps and t.dtype is torch.float64 for t in tensors), operation
+        return result
+
+    with FakeTensorMode(allow_non_fake_inputs=True), WithoutDriver(), Intercepted(without_float64):
+        prior = PRIORS[name](lambda *shape: torch.empty(shape, device="mps"))
+        log_prob = prior.log_prob(torch.empty(7, *prior.event_shape, device="mps"))
+    assert log_prob.is_mps and log_prob.shape == (7,)
 
 
 def test_the_audit_can_fail():

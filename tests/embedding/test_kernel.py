@@ -53,6 +53,20 @@ def test_a_step_equals_autograd_with_our_optimiser(dim, farthest, lr):
     assert longest > 1e-4
 
 
+@pytest.mark.parametrize("negligible", [0.3, 0.003])
+def test_only_negligible_negatives_are_passed_over(negligible):
+    training = scattered(Edges([(0, 1), *((node, 1) for node in range(2, 200))]), 3, 8)
+    training.halfway[:2] = [[0.3, 0, 0], [0.1, 0.1, 0]]
+    points, before = torch.from_numpy(training.vectors), training.halfway.copy()
+    training._anchors, training.rivals = np.array([0]), np.arange(200, dtype=np.int32)[None]
+    training.epoch(0, Pace(5.0, 2.0, negligible=negligible), Mix(0, remembered=200))
+    distances = PoincareBall().dist(points[0], points).numpy()
+    terms, moved = np.exp(2 * (distances[1] - distances[2:])), (training.halfway != before).any(1)[2:]
+    # The test is on cosh(distance), which is within a factor of 2 of exp(distance) / 2.
+    assert moved[terms > negligible].all() and not moved[terms < negligible / 4].any()
+    assert 10 < moved.sum() < 190
+
+
 def test_the_nearest_negatives_are_remembered():
     edges = Edges([(0, 1), *((node, 1) for node in range(2, 12))])
     training = scattered(edges, 5, 4)
@@ -105,11 +119,11 @@ def test_walks_reach_every_relative_and_nobody_else():
     assert {edges.names[i] for i in np.flatnonzero(counts)} == {str(node) for node in range(2, 13)}
 
 
-@pytest.mark.parametrize("negatives", [1, 2, 3, 5, 9, 10, 50, 333])
+@pytest.mark.parametrize("negatives", [*range(1, 30), 50, 333])
 def test_the_schedule_draws_as_many_negatives_as_asked(negatives):
     for epoch in range(4):
-        share, mix = schedule(epoch, 4, negatives)
-        assert 0 < share <= 1 and sum(mix) == negatives and min(mix) >= 0 and mix.remembered <= RIVALS
+        pace, mix = schedule(epoch, 4, 1.0, 4.0, negatives)
+        assert 0 < pace.lr <= 1 and sum(mix) == negatives and min(mix) >= 0 and mix.remembered <= RIVALS
 
 
 def test_larger_graphs_get_fewer_epochs():
@@ -117,12 +131,18 @@ def test_larger_graphs_get_fewer_epochs():
     assert 1000 == epochs[0] > epochs[1] > epochs[2] >= 100
 
 
+def test_a_star_ten_times_as_large_takes_no_more_than_ten_times_the_steps():
+    stars = [Edges(np.c_[np.arange(1, size + 1), np.zeros(size, int)]).matrix for size in (20_000, 200_000)]
+    small, large = (default_epochs(star) * len(Training(star, 3, 0, 1)._anchors) for star in stars)
+    assert 4 * small < large <= 10 * small
+
+
 def test_visits_follow_the_root_of_the_loss_and_take_no_more_steps():
     training, generator = Training(Edges(tree(2001)).matrix, 3, seed=0, threads=1), np.random.default_rng(0)
-    assert sorted(training._order(generator)) == training._anchors.tolist()
+    assert sorted(training._order(generator, 0.5)) == training._anchors.tolist()
     strained = training._anchors[:100]
     training.strains[:], training.strains[strained] = 0, 1
-    visits = np.bincount(training._order(generator), minlength=2001)
+    visits = np.bincount(training._order(generator, 0.5), minlength=2001)
     # The mean loss is 1/20, and a twentieth of that is added to each.
     share = 100 * 401**0.5 / (100 * 401**0.5 + 1900)
     assert visits[strained].sum() == pytest.approx(2000 * share, abs=4 * 5)

@@ -269,3 +269,19 @@ def test_a_subspace_is_tuned_and_judged_without_its_basis(seed):
     options = {"chains": 4, "warmup": 300, "draws": 700, "check": True}
     trace, said = run(lambda x: strengths @ x.square().sum(1), x, seed, **options)
     assert trace.stats["n_steps"].float().mean() < 6 and not said
+
+
+@pytest.mark.parametrize(
+    ("constraint", "start"),
+    [(constraints.simplex, torch.ones(1)), (constraints.corr_cholesky, torch.ones(1, 1))],
+)
+@pytest.mark.slow
+def test_a_constraint_that_leaves_no_freedom(constraint, start):
+    def log_prob(p):
+        return -((p["a"] - p["fixed"].sum()) ** 2) / 2
+
+    trace, said = run(log_prob, {"a": 0.0, "fixed": start}, constraints={"fixed": constraint})
+    assert_moments(trace.draws["a"].mean(1, keepdim=True), [1.0], resolution=0.1)
+    assert (trace.draws["fixed"] == 1).all() and not said
+    with pytest.raises(ValueError, match="nothing to sample"):
+        run(lambda x: x.sum(), start, constraints={"x": constraint})

@@ -37,6 +37,7 @@ class JobLayout:
             *(("stride", name, axis) for name in self.strided for axis in range(program.rank)),
             *((field, name) for name in self.summed for field in ("length", "sums")),
         ]
+        # What changes from call to call: the last two words of the header, the pointers and the constants.
         self.arguments = struct.Struct(f"qQ{len(operands)}Q{program.constants}d")
         head = f"{HEADER.index('threads')}q{self.arguments.format}"
         self.words = struct.Struct(f"{head}{len(self._fields) - struct.calcsize(head) // WORD}q")
@@ -45,7 +46,7 @@ class JobLayout:
         return self._fields.index(field)
 
     def blank(self, walk: Walk, batch: int, batches: int) -> tuple[bytes, int]:
-        """The start of a job, but for its `arguments` from "threads" on; and the bytes that the whole job needs."""
+        """The start of a job, with its `arguments` unset; and the bytes that the whole job needs."""
         words = [*walk.sizes, *(stride for name in self.strided for stride in walk.strides[name])]
         end = len(self._fields) + LINE_WORDS
         for name in self.summed:

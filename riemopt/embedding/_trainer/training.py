@@ -51,33 +51,44 @@ class Mix(NamedTuple):
 
 
 class Pace(NamedTuple):
-    """A negative is passed over if its term in the loss is below `negligible` for every ancestor."""
+    """How an epoch steps.
+
+    Attributes:
+        negligible: A negative is passed over if its term in the loss is below this for every ancestor.
+        focus: A node is visited in proportion to this power of its recent loss.
+    """
 
     lr: float
     sharpness: float
     group: int = GROUP
     negligible: float = 0.0
+    focus: float = 0.0
 
 
 def default_epochs(matrix: Any) -> int:
-    """From 1,000 on a small graph to 100 on a large one, whose hubs get far more steps in each."""
+    """From 1,000 on a small graph to 100 on a large one, whose hubs get far more steps in each.
+
+    The largest get up to 200, since their many branches take longer to pass one another.
+    """
     steps = np.ceil(np.diff(matrix.indptr) / GROUP).sum()
-    return int(np.clip(round(4500 / steps**0.3, -1), 100, 1000))
+    return int(round(max(min(4500 / steps**0.3, 1000), 100, min(steps / 5000, 200)), -1))
 
 
-def schedule(epoch: int, epochs: int, negatives: int) -> tuple[float, Mix]:
-    """The share of the peak learning rate, and the negatives.
+def schedule(epoch: int, epochs: int, lr: float, sharpness: float, negatives: int) -> tuple[Pace, Mix]:
+    """The opening sorts out the large branches, and spends its steps where they are tangled.
 
-    Near relatives must wait: drawn from the start, they pin the nodes down while branches are tangled.
+    Near relatives must wait for the rest: drawn from the start, they would pin the nodes down.
     """
     done = (epoch + 0.5) / epochs
     if done < _OPENING:
-        popular = int(0.6 * negatives)
-        return done / _OPENING, Mix(negatives - popular, popular)
-    popular, cousins, uncles = (round(share * negatives) for share in (0.3, 0.16, 0.24))
-    remembered = min(RIVALS, negatives // 10)
-    uniform = negatives - popular - cousins - uncles - remembered
-    return (1 - done) / (1 - _OPENING), Mix(uniform, popular, cousins, uncles, remembered)
+        popular = int(0.85 * negatives)
+        return Pace(lr * done / _OPENING, sharpness, GROUP, NEGLIGIBLE, 0.75), Mix(
+            negatives - popular, popular
+        )
+    popular, cousins, uncles = (round(share * negatives) for share in (0.14, 0.22, 0.42))
+    remembered = min(RIVALS, negatives // 12)
+    mix = Mix(negatives - popular - cousins - uncles - remembered, popular, cousins, uncles, remembered)
+    return Pace(lr * (1 - done) / (1 - _OPENING), sharpness, GROUP, NEGLIGIBLE, 0.2), mix
 
 
 def _rounded_up(size: int, multiple: int) -> int:
@@ -120,7 +131,7 @@ class Training:
             self._untangle(matrix)
         self.rivals = generator.integers(size, size=(size, RIVALS), dtype=np.int32)
         # A hub is stepped once for each descendant, and would shake its branch apart at the full rate.
-        self.rates[:] = (1 + np.diff(transposed.indptr)) ** -0.6
+        self.rates[:] = (1 + np.diff(transposed.indptr)) ** -0.7
         self.strains = np.full(size, _UNVISITED, np.float32)
         self._anchors = np.flatnonzero(np.diff(matrix.indptr))
         self._newcomers: np.ndarray | None = None
@@ -173,22 +184,22 @@ class Training:
             self.halfway[node] = start + (1 - start @ start) * self.halfway[node]
             placed[node] = True
 
-    def _by_strain(self, generator: np.random.Generator) -> np.ndarray:
-        """Visits in proportion to the root of each node's loss, with as many steps as one visit each.
+    def _by_strain(self, generator: np.random.Generator, focus: float) -> np.ndarray:
+        """Visits in proportion to a power of each node's loss, with as many steps as one visit each.
 
         In a large graph most nodes settle early, and the few that do not would get too few of the steps.
         """
         strains = self.strains[self._anchors].astype(np.float64)
         if strains.min() < 0 or not 0 < strains.mean() < math.inf:
             return self._anchors
-        shares = np.sqrt(strains + _LEAST_STRAIN * strains.mean())
+        shares = (strains + _LEAST_STRAIN * strains.mean()) ** focus
         steps = np.ceil(np.diff(self.links.above_starts)[self._anchors] / GROUP)
         visits = shares * (steps.sum() / (steps * shares).sum())
         return self._anchors.repeat((visits + generator.random(len(visits))).astype(np.int64))
 
-    def _order(self, generator: np.random.Generator) -> np.ndarray:
+    def _order(self, generator: np.random.Generator, focus: float) -> np.ndarray:
         if self._newcomers is None:
-            return generator.permutation(self._by_strain(generator))
+            return generator.permutation(self._by_strain(generator, focus))
         # A new node must also keep clear of old ones. Some of its relatives are told of it, to check.
         newcomers = witnesses = self._newcomers.repeat(_WITNESSES)
         for starts, targets in (self.links[:2], self.links[3:]):
@@ -201,7 +212,7 @@ class Training:
     def epoch(self, number: int, pace: Pace, mix: Mix) -> float:
         """Take as many steps as cover every edge once, and return the recent mean loss of an edge."""
         generator = np.random.default_rng([self.seed, number, 1])
-        order = self._order(generator)
+        order = self._order(generator, pace.focus)
         columns = pace.group + sum(mix)
 
         def train(nodes: np.ndarray, seed: np.ndarray) -> None:
@@ -226,5 +237,4 @@ class Training:
     def run(self, first: int, epochs: int, lr: float, sharpness: float, negatives: int) -> Iterator[float]:
         """The loss of each epoch from `first` on."""
         for number in range(first, epochs):
-            share, mix = schedule(number, epochs, negatives)
-            yield self.epoch(number, Pace(lr * share, sharpness, GROUP, NEGLIGIBLE), mix)
+            yield self.epoch(number, *schedule(number, epochs, lr, sharpness, negatives))

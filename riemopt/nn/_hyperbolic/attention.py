@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from riemopt._compiler.plain import wide_dtype
 from riemopt._support.checks import check_count, check_number
-from riemopt.manifolds._methods.pairwise import without_autocast
+from riemopt._support.modes import without_autocast
 
 from .._layer import Device
 from .base import Hyperbolic, HyperbolicLayer, full

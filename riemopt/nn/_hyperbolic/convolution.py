@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from riemopt._support.checks import check_count
-from riemopt.manifolds._methods.pairwise import without_autocast
+from riemopt._support.modes import without_autocast
 
 from .._layer import Device
 from .base import Hyperbolic, HyperbolicLayer, full

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from riemopt._support.modes import is_eager_cpu
-from riemopt.manifolds._methods.pairwise import without_autocast
+from riemopt._support.modes import is_eager_cpu, without_autocast
 
 from .._layer import Device
 from .base import Hyperbolic

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from riemopt._support.checks import check_count
+from riemopt._support.modes import without_autocast
 from riemopt.manifolds import Lorentz, ManifoldParameter
-from riemopt.manifolds._methods.pairwise import without_autocast
 
 from .._layer import Device
 from .base import Hyperbolic, HyperbolicLayer, full

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from riemopt._support.checks import check_positive
-from riemopt.manifolds._methods.pairwise import without_autocast
+from riemopt._support.modes import without_autocast
 
 from .base import Hyperbolic, HyperbolicLayer, full
 from .matching import difference

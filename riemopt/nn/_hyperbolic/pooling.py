@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from riemopt._support.checks import check_count
-from riemopt._support.modes import is_eager_cpu
-from riemopt.manifolds._methods.pairwise import without_autocast
+from riemopt._support.modes import is_eager_cpu, without_autocast
 
 from .base import Hyperbolic, HyperbolicLayer
 from .convolution import Pair

@@ -51,9 +51,10 @@ class BallGeometry(VectorGeometry):
 
     conformal = True
     keeps_precision = True
-    gentle_maps = (
+    gentle_maps = ("logmap", "transp")
+    gentle_gradients = (
         *("projx", "expmap0", "logmap0", "dist0", "transp0", "transp0back"),
-        *("mobius_add", "mobius_sub", "expmap", "logmap", "dist", "dist2"),
+        *("mobius_add", "mobius_sub", "expmap", "dist", "dist2"),
     )
 
     @classmethod

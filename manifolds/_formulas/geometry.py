@@ -24,8 +24,10 @@ class Geometry:
     conformal: ClassVar[bool] = False
     # Whether `move` may combine float32 vectors in float32, given float64 inner products.
     keeps_precision: ClassVar[bool] = False
-    # The maps whose gradients have terms that cancel so little that they may be combined in float32.
+    # The maps whose terms cancel so little that they may be combined in float32; and those for which
+    # that holds only of the gradients.
     gentle_maps: ClassVar[tuple[str, ...]] = ()
+    gentle_gradients: ClassVar[tuple[str, ...]] = ()
     # Whether the PyTorch path evaluates the formulas in float64, as kernels do.
     wide: ClassVar[bool] = True
     # Whether its maps are written in `ops`, with constants of one number for each point at most.

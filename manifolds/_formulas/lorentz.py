@@ -87,7 +87,7 @@ class LorentzGeometry(VectorGeometry):
     step_limit: Value
     steepest: Value
 
-    gentle_maps = ("projx", "expmap0", "logmap0", "dist0")
+    gentle_gradients = ("projx", "expmap0", "logmap0", "dist0")
 
     @classmethod
     def of(cls, k: Value, dtype: torch.dtype) -> "LorentzGeometry":

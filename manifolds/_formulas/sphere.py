@@ -17,7 +17,8 @@ from .vector import VectorGeometry
 class SphereGeometry(VectorGeometry):
     conformal = True
     keeps_precision = True
-    gentle_maps = ("nearest", "proju", "retr", "expmap", "dist")
+    gentle_maps = ("retr", "expmap", "logmap")
+    gentle_gradients = ("nearest", "proju", "dist")
     has_antipodes = True
 
     def projx(self, x: Value) -> Value:

@@ -143,6 +143,8 @@ def _program(call: Map, inputs: Inputs, outputs: Sequence[tuple[str, Operand]], 
 
     program = Program(formula, operands, sum(operand is None for operand in inputs), rank=rank)
     geometry = bind_constants(call.structure, itertools.repeat(1.0))
-    if call.wanted is not None and call.method in getattr(geometry, "gentle_maps", ()):
-        program.slopes = [f"value {i}" for i in range(len(call.wanted), len(inputs))]
+    if call.method in getattr(geometry, "gentle_maps", ()):
+        program.gentle = list(operands)
+    elif call.wanted is not None and call.method in getattr(geometry, "gentle_gradients", ()):
+        program.gentle = [f"value {i}" for i in range(len(call.wanted), len(inputs))]
     return program

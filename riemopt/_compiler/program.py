@@ -74,8 +74,8 @@ class Program:
         mask: A bool operand. Points where it is false are neither written nor counted. Not for LLVM.
 
     Attributes:
-        slopes: Operands in which the results are linear, with terms that do not cancel much. As they
-            were rounded already, a back end may keep whatever depends on them in their own dtype.
+        gentle: Operands on which the results depend through terms that do not cancel much. A back end
+            may keep whatever is computed from them in their own dtype, but for their squares.
         is_moderate: Whether the vectors that the formula computes have products within the range of `dtype`.
     """
 
@@ -89,7 +89,7 @@ class Program:
         mask: str | None = None,
     ) -> None:
         self.mask = mask
-        self.slopes: Collection[str] = ()
+        self.gentle: Collection[str] = ()
         self.is_moderate = False
         self.operands, self.constants, self.dtype, self.rank = operands, constants, dtype, rank
         graph = Graph()

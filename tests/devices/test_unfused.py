@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import riemopt
 from riemopt._compiler.unfused import kernel
@@ -53,6 +54,22 @@ def test_each_map_in_float32(name, method):
     inputs = arguments(manifold, METHODS[name][method], F32, width=60)
     inputs = [0.3 * inputs[0]] if method == "from_ball" else inputs
     assert_map_agrees("torch", "cpu", manifold, getattr(manifold, method), inputs, 5e-6)
+
+
+def test_recorded_sums_allow_checkpoints_and_second_derivatives():
+    ball = make("PoincareBall").double()
+    x, y = ball.random(2, 300, 8, dtype=F64).detach().requires_grad_()
+
+    def derivatives(call):
+        first = torch.autograd.grad(call(x, y).sum(), x)[0]
+        slope = torch.autograd.grad(call(x, y).sum(), x, create_graph=True)[0]
+        return first, *torch.autograd.grad(slope.square().sum(), [y, ball.log_scale])
+
+    with riemopt.set_backend("torch"):
+        assert len(ball.dist(x, y).grad_fn.saved_tensors) == 6
+        actual = derivatives(lambda *points: checkpoint(ball.dist, *points, use_reentrant=False))
+    with definition():
+        torch.testing.assert_close(actual, derivatives(ball.dist))
 
 
 @pytest.mark.parametrize("size", [1e-42, 1e-25, 1e-12, 1e12, 1e25, 1e37])

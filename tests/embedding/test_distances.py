@@ -46,9 +46,9 @@ def test_distances_that_are_no_tree_in_large_units():
     points = np.random.default_rng(0).normal(size=(25, 3))
     wanted = 1e6 * distances(0.9 * points / np.linalg.norm(points, axis=1, keepdims=True))
     with torch.inference_mode():
-        model = PoincareEmbedding(5, epochs=300, seed=0).fit_distances(torch.tensor(wanted))
+        model = PoincareEmbedding(5, epochs=1200, seed=0).fit_distances(torch.tensor(wanted))
     assert model.names_ == [str(i) for i in range(25)]
-    assert distortion(model, wanted) == pytest.approx(model.distortion_) and model.distortion_ < 0.03
+    assert distortion(model, wanted) == pytest.approx(model.distortion_) and model.distortion_ < 0.01
 
 
 @pytest.mark.slow

@@ -1,5 +1,7 @@
 """Each map's kernels give the value and the gradients of its PyTorch definition."""
 
+import math
+
 import pytest
 import torch
 
@@ -192,6 +194,27 @@ def test_higher_derivatives_reach_the_curvature():
 
     assert torch.autograd.gradcheck(add, (x, y, ball.log_scale), check_batched_grad=True, fast_mode=True)
     assert torch.autograd.gradgradcheck(add, (x, y, ball.log_scale), fast_mode=True)
+
+
+def test_repeated_calls_follow_every_change_of_curvature():
+    ball, x = riemopt.PoincareBall(learnable=True), torch.full((100, 11), 0.1)
+
+    def assert_curvature(c):
+        expected = 2 * math.atanh(math.sqrt(0.11 * c)) / math.sqrt(c)
+        for points in (x, x.double(), x):
+            assert ball.dist0(points)[0].item() == pytest.approx(expected, 1e-6)
+
+    assert_curvature(1)
+    ball.log_scale.data.fill_(math.log(2))
+    assert_curvature(2)
+    ball.log_scale = torch.nn.Parameter(torch.tensor(math.log(3)))
+    assert_curvature(3)
+    ball.base_c.data.fill_(0.5)
+    assert_curvature(1.5)
+    ball.c = 4.0
+    assert_curvature(4)
+    ball.log_scale = None
+    assert_curvature(4)
 
 
 def test_features_from_inference_mode_can_train_a_curvature():

@@ -81,6 +81,15 @@ def test_a_tensor_that_does_not_fit_is_refused(x):
         normalizer(3, F32)(4, [x, torch.ones(4)], [0.0])
 
 
+@pytest.mark.parametrize("threads", [1, 2, 5, 70])
+def test_each_point_is_taken_once_by_any_number_of_threads(threads, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+    kernel = Kernel(Program(lambda t, _: Result({"x": t["x"] + 1}), {"x": Operand(F32)}))
+    for count in (0, 1, 4095, 4096, 4097, 64 * 16 * 5 - 1, 64 * 16 * 5, 100_003):
+        x = torch.zeros(count)
+        assert kernel(count, [x]) == 0 and (x == 1).all()
+
+
 def test_a_formula_cannot_branch():
     with pytest.raises(TypeError, match=r"use ops\.where"):
         Program(lambda t, _: Result({"x": t["x"] if t["x"] > 0 else 0}), {"x": Operand(F32)})

@@ -112,6 +112,27 @@ def test_both_layouts_of_a_kernel_on_any_processor(avx512, width, monkeypatch):
     compare("Rprop", riemopt.ManifoldParameter(riemopt.Sphere().random(70, width, dtype=F64)), "dense", 1e-12)
 
 
+@pytest.mark.parametrize("avx512", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "width"), [(riemopt.Sphere, 50), (riemopt.PoincareBall, 11), (riemopt.Sphere, 70)]
+)
+@pytest.mark.slow
+def test_rprop_with_products_in_float32(kind, width, avx512, monkeypatch):
+    monkeypatch.setattr(simd, "has_avx512", lambda: avx512)
+    monkeypatch.setattr(cache, "_kernels", {})
+    compare("Rprop", riemopt.ManifoldParameter(kind().random(20, width)), "dense", 2e-5, lr=0.01)
+
+
+@pytest.mark.parametrize("size", [1e-30, 1e25])
+def test_rprop_with_steps_whose_squares_float32_cannot_hold(size):
+    p = riemopt.ManifoldParameter(riemopt.PoincareBall().origin(3, 11))
+    p.grad = torch.ones_like(p)
+    optimizer("Rprop", [p], lr=size, step_sizes=(size, size), fused=True).step()
+    # A step is as long under the metric as it is in coordinates, and no longer than 10.
+    expected = -torch.tensor(min(size * 11**0.5, 10) / 2, dtype=F64).tanh() / 11**0.5
+    torch.testing.assert_close(p.detach().double(), expected.expand(3, 11), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize("late", [[0], [31], [32], [199], list(range(64, 128))], ids=lambda rows: rows[-1])
 def test_a_row_that_is_behind_gets_its_own_bias_correction(late):
     # Under a steady gradient, every step of Adam is as long as the learning rate.

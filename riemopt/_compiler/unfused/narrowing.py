@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..graph import Extent
+from ..graph import Extent, Symbol
 from ..program import Program
 from ..schedule import Schedule
 
@@ -16,16 +16,16 @@ class OutOfRange(ArithmeticError):
 
 
 def narrow_nodes(program: Program, schedule: Schedule) -> set[int]:
-    """The vectors and inner products that depend on slopes, and the results that only scale an input."""
+    """The vectors and inner products of gentle operands, and the results that only scale an input."""
     found: set[int] = set()
     if any(operand.dtype != torch.float32 for operand in program.operands.values() if operand.size > 1):
         return found
-    linear: set[int] = set()
+    gentle: set[int] = set()
     for node in schedule.nodes:
-        is_slope = node.operation == "input" and node.detail[0] in program.slopes
-        if is_slope or any(source.number in linear for source in node.inputs):
-            linear.add(node.number)
-            if node.extent == Extent.COORDINATE or node.operation == "dot":
+        is_gentle = node.operation == "input" and node.detail[0] in program.gentle
+        if is_gentle or any(source.number in gentle for source in node.inputs):
+            gentle.add(node.number)
+            if node.extent == Extent.COORDINATE or (node.operation == "dot" and not _squares_input(node)):
                 found.add(node.number)
     used = {source.number for node in schedule.nodes for source in node.inputs}
     for piece in schedule.pieces:
@@ -40,6 +40,10 @@ def narrow_nodes(program: Program, schedule: Schedule) -> set[int]:
         if joins_inputs and all(s.width > 1 for s in node.inputs) and node.number in used - widely_used:
             found.add(node.number)
     return found
+
+
+def _squares_input(dot: Symbol) -> bool:
+    return dot.inputs[0] is dot.inputs[1] and dot.inputs[0].operation == "input"
 
 
 def in_range(numbers: Tensor) -> Tensor:

@@ -79,16 +79,8 @@ class Maps:
         if is_eager() and not has_forward_derivatives() and not _is_too_seldom(vectors, others):
             more, floats, are_floats = _sorted_out(others) if others else ((), (), ())
             tensors, floats = (*vectors, *more, *self._tensors), floats + self._floats
-            key = (
-                self._kind,
-                method,
-                dtype,
-                keepdim,
-                backend.chosen(),
-                tensors[0].shape,
-                len(tensors),
-                are_floats,
-            )
+            form = (self._kind, method, dtype, keepdim, len(vectors), are_floats)
+            key = (form, backend.chosen(), tensors[0].shape)
             for site in _sites.get(key, ()):
                 if site.proof.covers(tensors):
                     break
@@ -108,11 +100,8 @@ class Maps:
 def _sorted_out(values: Sequence[Value]) -> tuple[tuple[Tensor, ...], tuple[float, ...], tuple[bool, ...]]:
     """The tensors, the floats, and which of the values are floats."""
     are_floats = tuple([isinstance(value, float) for value in values])
-    return (
-        tuple(compress(values, map(operator.not_, are_floats))),
-        tuple(compress(values, are_floats)),
-        are_floats,
-    )
+    tensors = tuple(compress(values, map(operator.not_, are_floats)))
+    return tensors, tuple(compress(values, are_floats)), are_floats
 
 
 def _is_too_seldom(vectors: Sequence[Tensor], others: Sequence[Value]) -> bool:
@@ -126,8 +115,8 @@ class _Site:
 
     def __init__(self, call: Map, are_floats: Sequence[bool], tensors: Sequence[Tensor]) -> None:
         self.proof = Proof(tensors)
-        self.has_gradients = any(tensor.requires_grad for tensor in tensors)
         self.call, self.are_floats = call, are_floats
+        self.has_gradients = any(tensor.requires_grad for tensor in tensors)
         self.can_be_saved = not any(tensor.is_inference() for tensor in tensors)
         self.is_worthwhile = backend.chosen() != "auto" or any(t.numel() >= _WORTH_FUSING for t in tensors)
         self.backward_sites: list[_Site] = []

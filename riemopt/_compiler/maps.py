@@ -131,13 +131,13 @@ def _program(call: Map, inputs: Inputs, outputs: Sequence[tuple[str, Operand]], 
         if call.wanted is None:
             results = (*results, *sums)[: len(outputs)]
         else:
-            pairs = zip(results, values[len(call.wanted) :], strict=True)
+            slopes = len(call.wanted)
+            pairs = zip(results, values[slopes:], strict=True)
             objective = functools.reduce(operator.add, [ops.dot(result, slope) for result, slope in pairs])
             names = [f"value {i}" for i, is_wanted in enumerate(call.wanted) if is_wanted]
             results = tuple(gradients(objective, {name: operands[name].size for name in names}).values())
-            for node, recorded in zip(
-                sums, values[len(call.wanted) - call.sums :][: call.sums], strict=False
-            ):
+            # Only now, so that derivatives still pass through the sums.
+            for node, recorded in zip(sums, values[slopes - call.sums : slopes], strict=False):
                 node.replace_with(recorded)
         return Result({name: result for (name, _), result in zip(outputs, results, strict=True)})
 

@@ -132,7 +132,7 @@ class Launch:
     def __init__(self, kernel: Kernel, walk: Walk) -> None:
         self._kernel, self._walk = kernel, walk.without_padding()
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def __call__(self, tensors: Sequence[Tensor], constants: Sequence[float]) -> None:
         try:
             self._run(tensors, *self._kernel._prepare(tensors, constants, narrows=is_eager_cpu(tensors[0])))

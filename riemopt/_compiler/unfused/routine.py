@@ -15,85 +15,19 @@ from ..graph import Symbol
 from ..ops import OPERATIONS, Value
 from ..program import Program
 from ..schedule import Schedule
+from . import functions
+from .functions import BUFFERED, FUNCTIONS, LARGEST_FLOAT32, WITH_PRODUCT
 from .narrowing import in_range, narrow_nodes, narrowed
 
 # A node's number, and the dtype that its value is held in.
 Register = tuple[int, torch.dtype]
-_LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+_EXPANSIONS: dict[str, Callable[..., Value]] = {"root": ops.sqrt, "detached": lambda x: x}
+# These use their buffer only for the terms.
+_REDUCTIONS = (functions.dot, functions.peak)
 
 
 def columns(rows: Tensor, start: int, width: int) -> Tensor:
     return rows if width == rows.shape[-1] else rows.narrow(-1, start, width)
-
-
-def _short_tanhc(square: Tensor) -> Tensor:
-    z = square.clamp_min(1e-30).sqrt_()
-    return z.tanh().div_(z)
-
-
-def _asinh(x: Tensor) -> Tensor:
-    """PyTorch's own takes one number at a time on the CPU."""
-    if not x.is_cpu:
-        return x.asinh()
-    square = x * x
-    return torch.addcdiv(x.abs(), square, (square + 1).sqrt_().add_(1)).log1p_().copysign_(x)
-
-
-def _convert(dtype: torch.dtype, x: Tensor, out: Tensor | None = None) -> Tensor:
-    return x.to(dtype) if out is None else out.copy_(x)
-
-
-def _saturate(x: Tensor) -> Tensor:
-    return x.float().clamp_(-_LARGEST_FLOAT32, _LARGEST_FLOAT32)
-
-
-def _dot(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    products = torch.mul(a, b, out=out)
-    if products.is_cpu and not torch.is_autocast_enabled("cpu"):
-        # BLAS adds up short rows twice as fast.
-        return (products @ products.new_ones(products.shape[-1])).unsqueeze(-1)
-    return products.sum(-1, keepdim=True)
-
-
-def _square(a: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(a, dim=-1, keepdim=True).square_()
-
-
-def _square_in_range(a: Tensor) -> Tensor:
-    return in_range(_square(a))
-
-
-def _peak(a: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.abs(a, out=out).amax(-1, keepdim=True)
-
-
-# The operations that can write into a buffer.
-_BUFFERED: dict[str, Callable[..., Tensor]] = {
-    "add": torch.add,
-    "sub": torch.sub,
-    "mul": torch.mul,
-    "div": torch.div,
-    "abs": torch.abs,
-    "sign": torch.sign,
-    "sqrt": torch.sqrt,
-    "where": torch.where,
-    "at_least": torch.clamp_min,
-    "at_most": torch.clamp_max,
-    "evaluated": lambda x, out=None: torch.mul(x, 1, out=out),
-    "dot": _dot,
-    "peak": _peak,
-}
-_FUNCTIONS: dict[str, Callable[..., Tensor]] = {
-    **{name: operation.on_tensors for name, operation in OPERATIONS.items()},
-    **_BUFFERED,
-    "short_tanhc": _short_tanhc,
-    "asinh": _asinh,
-}
-_WITH_PRODUCT: dict[str, Callable[..., Tensor]] = {
-    "add": torch.addcmul,
-    "sub": functools.partial(torch.addcmul, value=-1),
-}
-_EXPANSIONS: dict[str, Callable[..., Value]] = {"root": ops.sqrt, "detached": lambda x: x}
 
 
 class _Instruction(NamedTuple):
@@ -103,6 +37,16 @@ class _Instruction(NamedTuple):
     sources: Sequence[Register]
     target: Register
     room: tuple[torch.dtype, int] | None = None
+
+
+class _Step(NamedTuple):
+    """An instruction on places, with the name of its buffer, and the places that nothing needs after it."""
+
+    function: Callable[..., Tensor]
+    sources: list[int]
+    target: int
+    buffer: Any
+    finished: list[int]
 
 
 class Routine:
@@ -131,7 +75,14 @@ class Routine:
             self._add(node, program)
         self._results = [self._register(goals[0], torch.bool)]
         self._results += [self._register(goal, self._dtype(goal)) for goal in goals[1:]]
-        self._steps = _with_buffers(self._instructions, self._results)
+        registers = [
+            *self._lifted,
+            *self._inputs,
+            *(instruction.target for instruction in self._instructions),
+        ]
+        # While it runs, a register is a place in a list.
+        self._places = {register: place for place, register in enumerate(registers)}
+        self._steps = _with_buffers(self._instructions, self._results, self._places)
 
     def _add(self, node: Symbol, program: Program) -> None:
         if node.operation == "input":
@@ -156,20 +107,20 @@ class Routine:
         return node.number not in self._held and node.number not in self._floats
 
     def _compute(self, node: Symbol) -> None:
-        function, sources = _FUNCTIONS[node.operation], list(node.inputs)
+        function, sources = FUNCTIONS[node.operation], list(node.inputs)
         dtypes, dtype = self._precision.of_inputs(node), self._dtype(node)
         if node.number in self._narrow:
             dtypes = [torch.float32 if kind.is_floating_point else kind for kind in dtypes]
         width = max(source.width for source in sources)
-        room = (dtypes[-1], width) if width > 1 and node.operation in _BUFFERED else None
+        room = (dtypes[-1], width) if width > 1 and node.operation in BUFFERED else None
         if node.operation == "add" and not self._is_pending(sources[1]):
             sources.reverse()
         last = sources[-1]
-        if node.operation in _WITH_PRODUCT and self._is_pending(last) and last.extent == node.extent:
-            function, sources, dtypes = _WITH_PRODUCT[node.operation], [sources[0], *last.inputs], [dtype] * 3
+        if node.operation in WITH_PRODUCT and self._is_pending(last) and last.extent == node.extent:
+            function, sources, dtypes = WITH_PRODUCT[node.operation], [sources[0], *last.inputs], [dtype] * 3
         elif node.operation == "dot" and sources[0] is last and self._takes_norms:
             function, sources, dtypes, room = (
-                _square_in_range if self._narrow else _square,
+                functions.square_in_range if self._narrow else functions.square,
                 [last],
                 [dtype],
                 None,
@@ -190,15 +141,15 @@ class Routine:
             self._compute(node)
         held = self._held[node.number]
         if dtype not in held:
-            function: Callable[..., Tensor] = functools.partial(_convert, dtype)
+            function: Callable[..., Tensor] = functools.partial(functions.convert, dtype)
             if saturates(node, held[0], dtype):
-                function = narrowed if self._narrow else _saturate
+                function = narrowed if self._narrow else functions.saturate
             room = (dtype, node.width) if node.width > 1 else None
             self._instructions.append(_Instruction(function, [(node.number, held[0])], register, room))
             held.append(dtype)
         return register
 
-    def shared_values(self, constants: Sequence[float], device: torch.device) -> dict[Register, Tensor]:
+    def shared_values(self, constants: Sequence[float], device: torch.device) -> list[Tensor]:
         """What depends on no tensor."""
         numbers: dict[int, float] = {}
         for number, node in self._floats.items():
@@ -208,19 +159,19 @@ class Routine:
                 numbers[number] = constants[node.detail]
             else:
                 numbers[number] = 1.0 if node.operation == "ones" else node.detail
-        values = {}
+        values = []
         for number, dtype in self._lifted:
             value, width = numbers[number], self._floats[number].width
-            if dtype == torch.float32 and abs(value) > _LARGEST_FLOAT32:
+            if dtype == torch.float32 and abs(value) > LARGEST_FLOAT32:
                 value = math.copysign(math.inf, value)
-            values[number, dtype] = torch.full((width,), value, dtype=dtype, device=device)
+            values.append(torch.full((width,), value, dtype=dtype, device=device))
         return values
 
     def __call__(
         self,
         operands: dict[str, Tensor],
         batch: tuple[int, ...],
-        shared: dict[Register, Tensor],
+        shared: Sequence[Tensor],
         buffers: dict[Any, Tensor],
         targets: Sequence[Tensor | None] = (),
     ) -> list[Tensor]:
@@ -229,24 +180,25 @@ class Routine:
         The values last until `buffers` is used again, for a batch of the same shape. A value is
         written straight to its piece's entry in `targets`, where that saves a copy.
         """
-        values = dict(shared)
+        places = self._places
+        inputs = [columns(operands[name], start, width) for name, start, width in self._inputs.values()]
+        values: list[Any] = [*shared, *inputs, *[None] * len(self._steps)]
         pairs = zip(self._results[1:], targets, strict=False)
-        direct = {register: t for register, t in pairs if t is not None and t.dtype == register[1]}
-        for register, (name, start, width) in self._inputs.items():
-            values[register] = columns(operands[name], start, width)
-        for (function, sources, target, room), buffer, finished in self._steps:
+        direct = {places[r]: t for r, t in pairs if t is not None and t.dtype == r[1]}
+        for function, sources, target, buffer, finished in self._steps:
             arguments = [values[source] for source in sources]
-            if room is not None and any(argument.shape[:-1] == batch for argument in arguments):
-                out = direct.get(target) if function not in (_dot, _peak) else None
+            if buffer is not None and any(argument.shape[:-1] == batch for argument in arguments):
+                out = None if function in _REDUCTIONS else direct.get(target)
                 if out is None and buffer not in buffers:
-                    buffers[buffer] = arguments[0].new_empty(*batch, room[1], dtype=room[0])
+                    (dtype, width), _ = buffer
+                    buffers[buffer] = arguments[0].new_empty(*batch, width, dtype=dtype)
                 values[target] = function(*arguments, out=buffers[buffer] if out is None else out)
             else:
                 values[target] = function(*arguments)
-            for register in finished:
-                del values[register]
+            for place in finished:
+                values[place] = None
         # An input that is passed on as it is may be overwritten first.
-        return [values[r].clone() if r in self._inputs else values[r] for r in self._results]
+        return [values[places[r]].clone() if r in self._inputs else values[places[r]] for r in self._results]
 
 
 def _on_numbers(operation: str, operands: Sequence[float]) -> float:
@@ -254,13 +206,12 @@ def _on_numbers(operation: str, operands: Sequence[float]) -> float:
         return OPERATIONS[operation].on_numbers(*operands)
     except (ArithmeticError, ValueError):
         # Python raises where a tensor would become infinite or NaN.
-        return _FUNCTIONS[operation](*torch.tensor(operands, dtype=torch.float64, device="cpu")).item()
+        return FUNCTIONS[operation](*torch.tensor(operands, dtype=torch.float64, device="cpu")).item()
 
 
 def _with_buffers(
-    instructions: Sequence[_Instruction], results: Sequence[Register]
-) -> list[tuple[_Instruction, Any, list[Register]]]:
-    """Each instruction, the name of its buffer, and the registers that nothing needs after it."""
+    instructions: Sequence[_Instruction], results: Sequence[Register], places: dict[Register, int]
+) -> list[_Step]:
     last_use = {source: i for i, instruction in enumerate(instructions) for source in instruction.sources}
     free: dict[Any, list[Any]] = collections.defaultdict(list)
     occupied: dict[Register, Any] = {}
@@ -272,9 +223,10 @@ def _with_buffers(
         room, buffer = instruction.room, None
         if room is not None:
             buffer = free[room].pop() if free[room] else (room, i)
-            if instruction.function in (_dot, _peak):
+            if instruction.function in _REDUCTIONS:
                 free[room].append(buffer)
             else:
                 occupied[instruction.target] = buffer
-        steps.append((instruction, buffer, finished))
+        sources, done = ([places[r] for r in registers] for registers in (instruction.sources, finished))
+        steps.append(_Step(instruction.function, sources, places[instruction.target], buffer, done))
     return steps

@@ -150,8 +150,7 @@ class BallGeometry(VectorGeometry):
     def logmap(self, x: Value, y: Value) -> Value:
         a, b, e, gap2 = self._pair(x, y)
         sinh2 = self.c * gap2 / (a * b)
-        factor = ops.asinhc(sinh2) / (b * ops.sqrt(1 + sinh2))
-        return (factor * a) * e - (factor * (self.c * gap2)) * x
+        return ops.asinhc(sinh2) / (b * ops.sqrt(1 + sinh2)) * (a * e - (self.c * gap2) * x)
 
     def dist(self, x: Value, y: Value) -> Value:
         a, b, _, gap2 = self._pair(x, y)

@@ -77,7 +77,7 @@ class Curvature(torch.nn.Module):
 
     def _kept_maps(self, x: Tensor) -> Maps | None:
         log_scale, exact = self._parameters["log_scale"], self._exact
-        if exact.number is None or not exact.is_intact(self._buffers.get(self._key)):
+        if not exact.is_intact(self._buffers.get(self._key)) or exact.number is None:
             return None
         if log_scale is not None and not (
             type(log_scale) is Parameter

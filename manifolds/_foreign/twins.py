@@ -28,6 +28,9 @@ class _BorrowedBall(PoincareBall):
     def _constant_for(self, x: Tensor) -> Tensor:
         return self.c.to(x.device, wide_dtype(x))
 
+    def _kept_maps(self, x: Tensor) -> None:
+        """Kept maps would have the curvature of our own buffer, which is not the one in use."""
+
     def _geometry_key(self) -> object:
         return self.source.isp_c.item()
 

@@ -8,6 +8,8 @@ import torch
 import riemopt
 from riemopt._compiler import cache
 from riemopt._compiler.llvm.kernel import Launch
+from riemopt.manifolds._foreign.library import geoopt
+from riemopt.manifolds._foreign.twins import native
 
 from ..devices.support import definition
 
@@ -215,6 +217,16 @@ def test_repeated_calls_follow_every_change_of_curvature():
     assert_curvature(4)
     ball.log_scale = None
     assert_curvature(4)
+
+
+def test_the_twin_of_geoopts_ball_has_its_curvature_at_every_call():
+    source, x = geoopt.PoincareBall(4.0, learnable=True), torch.full((100, 11), 0.1)
+    twin = native(source)
+    for _ in range(2):
+        found, wanted = twin.logmap0(x), source.logmap0(x)
+        torch.testing.assert_close(found, wanted)
+        torch.testing.assert_close(*[torch.autograd.grad(u.mean(), source.isp_c) for u in (found, wanted)])
+        source.isp_c.data -= 2
 
 
 def test_features_from_inference_mode_can_train_a_curvature():

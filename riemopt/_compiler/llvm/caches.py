@@ -30,15 +30,10 @@ def share_fetches(program: Program, schedule: Schedule) -> dict[tuple[int, int],
     """
     work, done = {}, set[int]()
     for sweep in schedule.sweeps:
-        needed = {
-            n.number
-            for n in schedule.graph.needed_for(sweep.goals)
-            if n.extent == Extent.COORDINATE and n.inputs
-        }
-        work[sweep.depth, sweep.width] = (
-            len(needed - done) + 3 * len(sweep.reductions) + 2 * len(sweep.pieces)
-        )
-        done |= needed
+        nodes = schedule.graph.needed_for(sweep.goals)
+        fresh = {node.number for node in nodes if node.extent == Extent.COORDINATE and node.inputs} - done
+        work[sweep.depth, sweep.width] = len(fresh) + 3 * len(sweep.reductions) + 2 * len(sweep.pieces)
+        done |= fresh
     inputs = [(*node.detail, node.width) for node in schedule.nodes if node.operation == "input"]
     stretches = dict.fromkeys(inputs + [piece[:3] for piece in schedule.pieces])
     shares: dict[tuple[int, int], list[Stretch]] = {key: [] for key in work}

@@ -10,22 +10,12 @@ import torch
 
 # The `team` of work that stays on the calling thread.
 ALONE = (1, 0)
-
-_is_forked = False
-
-
-def _note_fork() -> None:
-    global _is_forked
-    _is_forked = True
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
+_HOME_PROCESS = os.getpid()
 
 
 def thread_count() -> int:
     """PyTorch's setting; but one in a forked child, whose copy of the OpenMP pool has no threads."""
-    return 1 if _is_forked else torch.get_num_threads()
+    return torch.get_num_threads() if os.getpid() == _HOME_PROCESS else 1
 
 
 @functools.cache

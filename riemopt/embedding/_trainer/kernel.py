@@ -54,11 +54,8 @@ def keep_near(members: np.ndarray, positives: int, reach: float, work: np.ndarra
         farthest = max(farthest, work[_REMOTENESS, j])
     count, bound = positives, reach * (farthest + 0.5) - 0.5
     for j in range(positives, len(members)):
-        members[count], work[_OTHER2, count], work[_GAP2, count] = (
-            members[j],
-            work[_OTHER2, j],
-            work[_GAP2, j],
-        )
+        members[count] = members[j]
+        work[_OTHER2, count], work[_GAP2, count] = work[_OTHER2, j], work[_GAP2, j]
         count += work[_REMOTENESS, j] < bound
     return count
 

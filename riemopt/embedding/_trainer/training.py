@@ -82,13 +82,12 @@ def schedule(epoch: int, epochs: int, lr: float, sharpness: float, negatives: in
     done = (epoch + 0.5) / epochs
     if done < _OPENING:
         popular = int(0.85 * negatives)
-        return Pace(lr * done / _OPENING, sharpness, GROUP, NEGLIGIBLE, 0.75), Mix(
-            negatives - popular, popular
-        )
+        mix = Mix(negatives - popular, popular)
+        return Pace(lr * done / _OPENING, sharpness, GROUP, NEGLIGIBLE, focus=0.75), mix
     popular, cousins, uncles = (round(share * negatives) for share in (0.14, 0.22, 0.42))
     remembered = min(RIVALS, negatives // 12)
     mix = Mix(negatives - popular - cousins - uncles - remembered, popular, cousins, uncles, remembered)
-    return Pace(lr * (1 - done) / (1 - _OPENING), sharpness, GROUP, NEGLIGIBLE, 0.2), mix
+    return Pace(lr * (1 - done) / (1 - _OPENING), sharpness, GROUP, NEGLIGIBLE, focus=0.2), mix
 
 
 def _rounded_up(size: int, multiple: int) -> int:

@@ -6,6 +6,8 @@ import torch
 
 from .graph import REDUCTIONS, Extent, Symbol
 
+LARGEST_FLOAT32 = torch.finfo(torch.float32).max
+
 _LOGIC = ("and", "or", "not")
 _COMPARISONS = ("<", "<=", "==", "!=")
 

@@ -6,6 +6,8 @@ from typing import Any
 
 from llvmlite import binding, ir
 
+from ..dtypes import LARGEST_FLOAT32
+
 F32, F64 = ir.FloatType(), ir.DoubleType()
 BIT, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 # Rows up to this width are unrolled, and wider ones are loops.
@@ -14,7 +16,6 @@ WIDEST_UNROLLED = 64
 _ARITHMETIC = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTRINSICS = {"sqrt": "sqrt", "abs": "fabs", "round": "rint", "floor": "floor"}
 _INTRINSICS |= {"library_sin": "sin", "library_cos": "cos"}
-_LARGEST_F32 = float.fromhex("0x1.fffffep127")
 _MANTISSA_BITS, _EXPONENT_BIAS = 52, 1023
 
 
@@ -223,7 +224,7 @@ class Builder(ir.IRBuilder):
     def narrow(self, value: Any, element: Any) -> Any:
         """`convert` that saturates: an infinite factor would turn a zero coordinate into NaN."""
         if value.type.element == F64 and element == F32:
-            for comparison, bound in ((">", _LARGEST_F32), ("<", -_LARGEST_F32)):
+            for comparison, bound in ((">", LARGEST_FLOAT32), ("<", -LARGEST_FLOAT32)):
                 edge = literal(F64, value.type.count, bound)
                 value = self.select(self.fcmp_ordered(comparison, value, edge), edge, value)
         return self.convert(value, element)

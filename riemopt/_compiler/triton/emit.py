@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..dtypes import Precision, saturates
+from ..dtypes import LARGEST_FLOAT32, Precision, saturates
 from ..graph import REDUCTIONS, Extent, Symbol
 from ..llvm.functions import EXPANSIONS
 from ..program import Piece, Program
@@ -211,7 +211,7 @@ class Emitter:
             self._values[key] = self._compute(node, key[1])
         value, own = self._values[key], self.precision.of(node)
         if saturates(node, own, dtype):
-            largest = self._literal(torch.finfo(F32).max, F64)
+            largest = self._literal(LARGEST_FLOAT32, F64)
             value = self._let(f"tl.where({value} > {largest}, {largest}, {value})")
             value = self._let(f"tl.where({value} < -{largest}, -{largest}, {value})")
         return self._convert(value, own, dtype)

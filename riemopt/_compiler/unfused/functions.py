@@ -6,10 +6,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..dtypes import LARGEST_FLOAT32
 from ..ops import OPERATIONS
 from .narrowing import in_range
-
-LARGEST_FLOAT32 = torch.finfo(torch.float32).max
 
 
 def _short_tanhc(z2: Tensor) -> Tensor:

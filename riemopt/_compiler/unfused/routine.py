@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..dtypes import Precision, saturates
+from ..dtypes import LARGEST_FLOAT32, Precision, saturates
 from ..graph import Symbol
 from ..ops import OPERATIONS, Value
 from ..program import Program
 from ..schedule import Schedule
 from . import functions
-from .functions import BUFFERED, FUNCTIONS, LARGEST_FLOAT32, WITH_PRODUCT
+from .functions import BUFFERED, FUNCTIONS, WITH_PRODUCT
 from .narrowing import in_range, narrow_nodes, narrowed
 
 # A node's number, and the dtype that its value is held in.

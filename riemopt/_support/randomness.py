@@ -16,6 +16,13 @@ from torch import Tensor
 from .dispatch import observed
 
 _CPU = torch.device("cpu")
+_aten = torch.ops.aten
+# In PyTorch 2.9 these take no generator. Each fills a new tensor by an operation that does.
+_FILLS: dict[Any, Any] = {
+    _aten.rand_like: _aten.uniform_.default,
+    _aten.randn_like: _aten.normal_.default,
+    _aten.randint_like: getattr(_aten.random_, "from"),
+}
 
 
 class _Own(threading.local):
@@ -39,10 +46,15 @@ def own_draws() -> Iterator[set[Any]]:
     drawn = set()
 
     def run(operation: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if operation is torch.ops.aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
+        if operation is _aten.native_dropout.default and args[2] is not False and 0 < args[1] < 1:
             # What dropout is on a GPU takes no generator.
-            kept = run(torch.ops.aten.bernoulli.p, (args[0], 1 - args[1]), {})
+            kept = run(_aten.bernoulli.p, (args[0], 1 - args[1]), {})
             return args[0] * kept / (1 - args[1]), kept.bool()
+        fill = _FILLS.get(getattr(operation, "overloadpacket", None))
+        if fill and not _takes_generator(operation):
+            like, *bounds = args
+            bounds = [0, int(*bounds)] if len(bounds) == 1 else bounds
+            return run(fill, (torch.empty_like(like, **kwargs), *bounds), {})
         if _takes_generator(operation) and not _has_generator([*args, *kwargs.values()]):
             device = kwargs.get("device") or next((x.device for x in args if isinstance(x, Tensor)), _CPU)
             if device.type != "meta":
@@ -87,7 +99,7 @@ def may_draw(function: Any) -> bool:
 
 @functools.cache
 def _names_a_draw(name: str) -> bool:
-    packet = getattr(torch.ops.aten, name, None)
+    packet = getattr(_aten, name, None)
     forms = [getattr(packet, form) for form in getattr(packet, "overloads", list)()]
     return any(torch.Tag.nondeterministic_seeded in form.tags for form in forms)
 

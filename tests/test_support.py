@@ -83,3 +83,47 @@ def test_a_nested_map_gives_the_same_numbers_in_a_loop(read):
     mapped, x, y = Mapped((0, None), (None, 0)), torch.arange(2.0), torch.arange(3.0)
     assert torch.equal(mapped(lambda p, y: read(p["x"]) - y, {"x": x}, y), x[:, None] - y)
     assert (mapped.refusal is not None) == (read is torch.Tensor.item)
+
+
+CUBE, PLACES, ORDER = torch.arange(27.0).view(3, 3, 3), torch.tensor([0, 2, -1, 1]), torch.tensor([2, 0, 1])
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda x, k: x[k],
+        lambda x, k: x[..., k.int(), None],
+        lambda x, k: x[k, :, 1 - k.abs()],
+        lambda x, k: x[k, :, ORDER],
+        lambda x, k: x[[1, 2, 0], :, k],
+        lambda x, k: x[CUBE[0] > 3, k],
+    ],
+)
+def test_an_integer_for_each_item_indexes_as_in_a_loop(read):
+    mapped, cubes = Mapped((0, None), (None, 0)), torch.stack([CUBE, -CUBE])
+    assert torch.equal(mapped(read, cubes, PLACES), mapped.loop(read, cubes, PLACES))
+    assert mapped.refusal is None
+
+
+def writes_through_a_row(x, k):
+    x[k][0] = -1
+    return x
+
+
+def writes_under_a_row(x, k):
+    row = x[k]
+    x += 1
+    return row
+
+
+def writes_beside_an_array(x, k):
+    x[k, :, ORDER] = CUBE[0]
+    return x
+
+
+@pytest.mark.parametrize("write", [writes_through_a_row, writes_under_a_row, writes_beside_an_array])
+def test_a_write_at_an_integer_for_each_item_is_as_in_a_loop(write):
+    def function(k):
+        return write(CUBE + k, k)
+
+    assert torch.equal(Mapped()(function, PLACES), torch.stack([function(k) for k in PLACES]))

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from .indexing import MappedIndexing
+
 # For each argument, 0 if it is mapped over its first axis, and None if it is passed whole.
 Axes = Sequence[int | None]
 
@@ -37,6 +39,7 @@ class Mapped:
         try:
             with _Failures() as failures:
                 results = vectorised(*arguments)
+            failures.indexing.check()
             # The function has caught the failure of some items, and taken another path for them all.
             return self.loop(function, *arguments) if failures.any else results
         except torch.linalg.LinAlgError:
@@ -59,11 +62,13 @@ class Mapped:
 class _Failures(TorchFunctionMode):
     """Notes whether any factorisation fails, or any check of `torch.distributions`."""
 
-    any = False
+    def __init__(self) -> None:
+        super().__init__()
+        self.any, self.indexing = False, MappedIndexing()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         try:
-            result = func(*args, **(kwargs or {}))
+            result = self.indexing.call(func, args, kwargs or {})
         except torch.linalg.LinAlgError:
             self.any = True
             raise

@@ -13,6 +13,8 @@ from torch import Tensor
 from torch.func import debug_unwrap
 from torch.overrides import TorchFunctionMode
 
+from riemopt._support.indexing import entries_of, split_index
+
 from .data import tensors_in
 from .rules.table import Tracing
 
@@ -64,32 +66,16 @@ class PythonCalls(TorchFunctionMode):
         x.index_copy_(dim, place, part)
 
     def _varying_integer(self, x: Tensor, index: Any) -> tuple[int, Tensor, tuple[Any, ...]] | None:
-        """The axis of the first such entry of `index`, its place as a vector, and `index` with 0 for it."""
-        entries = index if isinstance(index, tuple) else (index,)
-        for i, entry in enumerate(entries):
-            if isinstance(entry, list | tuple) and any(map(self._varies, tensors_in(entry))):
-                self.tracer.refuse(INTO_PYTHON)
-            if (
-                isinstance(entry, Tensor)
-                and not debug_unwrap(entry).ndim
-                and _axes(entry)
-                and self._varies(entry)
-            ):
-                is_from_end = any(earlier is Ellipsis for earlier in entries[:i])
-                dim = -sum(map(_axes, entries[i:])) if is_from_end else sum(map(_axes, entries[:i]))
-                place = torch.where(entry < 0, entry + x.shape[dim], entry).long()
-                return dim, place[None], (*entries[:i], 0, *entries[i + 1 :])
-        return None
+        lists = [entry for entry in entries_of(index) if isinstance(entry, list | tuple)]
+        if any(map(self._varies, tensors_in(lists))):
+            self.tracer.refuse(INTO_PYTHON)
+        found = split_index(x, index, lambda entry: not debug_unwrap(entry).ndim and self._varies(entry))
+        if found is None:
+            return None
+        dim, place, rest = found
+        return dim, torch.where(place < 0, place + x.shape[dim], place), rest
 
     def _one_hot(self, input: Tensor, num_classes: int = -1) -> Tensor:
         if num_classes < 0 or not self._varies(input):
             return torch.nn.functional.one_hot(input, num_classes)
         return input.new_zeros(*input.shape, num_classes).scatter(-1, input[..., None], 1)
-
-
-def _axes(entry: Any) -> int:
-    """How many axes an entry of an index takes up, unless it is an ellipsis."""
-    if entry is None or isinstance(entry, int | slice):
-        return int(entry is not None and not isinstance(entry, bool))
-    entry = torch.as_tensor(entry)
-    return entry.ndim if entry.dtype == torch.bool else 1

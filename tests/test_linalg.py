@@ -38,7 +38,9 @@ def with_eigenvalues(*values, dtype=F64):
 def test_values_are_scipys(name, dtype):
     ours, theirs = FUNCTIONS[name]
     x = with_eigenvalues(0.1, 1, 2, 3, dtype=dtype)
-    torch.testing.assert_close(ours(x), torch.from_numpy(theirs(x.numpy())).to(dtype), rtol=1e-11, atol=1e-11)
+    # The roots of SciPy 1.13 are long doubles, which PyTorch lacks.
+    expected = torch.tensor(theirs(x.numpy()).astype(x.numpy().dtype))
+    torch.testing.assert_close(ours(x), expected, rtol=1e-11, atol=1e-11)
 
 
 @each_function

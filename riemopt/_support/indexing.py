@@ -64,7 +64,7 @@ class MappedIndexing:
         if (found := split_index(x, index, _is_mapped)) is None:
             return x[index]
         dim, place, rest = found
-        before = [slice(None)] * dim
+        before: list[Any] = [slice(None)] * dim
         # The gradient of `index_select` would take a whole table for each item.
         part = x[(*before, place)]
         self._shared += [(tensor, write_count(tensor)) for tensor in map(debug_unwrap, (x, part))]

@@ -16,6 +16,7 @@ from ._foreign.twins import native, outward
 from ._formulas.circle import CircleGeometry
 from ._formulas.geometry import Geometry
 from ._formulas.parts import PartsGeometry
+from ._formulas.product import ProductGeometry, flatten_part, join_parts, per_part
 from ._methods.membership import check_start
 from .base import Manifold, Size, Tensor, Verdict, tangent_inner
 from .euclidean import FlatArrayGeometry
@@ -29,72 +30,6 @@ __all__ = ["ProductManifold"]
 _MOST_FUSED_PARTS = 16
 
 torch.serialization.add_safe_globals([torch.nn.ModuleList])
-
-
-def _join(parts: Sequence[Tensor], shapes: Sequence[tuple[int, ...]]) -> Tensor:
-    """The parts side by side along one axis, with their leading axes broadcast."""
-    return ops.join([_flatten(part, len(shape)) for part, shape in zip(parts, shapes, strict=True)])
-
-
-def _flatten(part: Tensor, axes: int) -> Tensor:
-    return part.flatten(-axes) if axes else part[..., None]
-
-
-def _spread(t: float | Tensor, axes: int) -> float | Tensor:
-    """A number for each point of the product, shaped to broadcast against a part with so many axes."""
-    return t.reshape((*t.shape[:-1], *[1] * axes)) if isinstance(t, Tensor) and t.dim() else t
-
-
-class ProductGeometry(Geometry):
-    """`PartsGeometry` for factors of any shape, in PyTorch operations alone."""
-
-    def __init__(self, manifold: "ProductManifold", dtype: torch.dtype) -> None:
-        self.manifold, self.dtype = manifold, dtype
-
-    def fusable(self, point_shape: Sequence[int]) -> bool:
-        return False
-
-    def _each(self, *tensors: Tensor) -> list[tuple[Any, ...]]:
-        """For each factor: its geometry, which is read afresh since a curvature may change, and its parts."""
-        like = tensors[0].new_empty(0, dtype=self.dtype)
-        return [(geometry_of(factor, like), *parts) for factor, *parts in self.manifold._each(*tensors)]
-
-    def _map(self, method: str, *tensors: Tensor) -> Tensor:
-        return _join([getattr(g, method)(*parts) for g, *parts in self._each(*tensors)], self.manifold.shapes)
-
-    def inner(self, x: Tensor, u: Tensor, v: Tensor) -> Tensor:
-        return self._map("inner", x, u, v).sum(-1, keepdim=True)
-
-    def projx(self, x: Tensor) -> Tensor:
-        return self._map("projx", x)
-
-    def proju(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._map("proju", x, u)
-
-    def egrad2rgrad(self, x: Tensor, gradient: Tensor) -> Tensor:
-        return self._map("egrad2rgrad", x, gradient)
-
-    def tangent_noise(self, x: Tensor, noise: Tensor) -> Tensor:
-        return self._map("tangent_noise", x, noise)
-
-    def outward(self, x: Tensor) -> Tensor | None:
-        return self.manifold._outward(x)
-
-    def retr(self, x: Tensor, u: Tensor) -> Tensor:
-        return self._map("retr", x, u)
-
-    def transp(self, x: Tensor, y: Tensor, v: Tensor) -> Tensor:
-        return self._map("transp", x, y, v)
-
-    def move(self, x: Tensor, u: Tensor, vectors: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        moves = [g.move(x, u, rest) for g, x, u, *rest in self._each(x, u, *vectors)]
-        y, *carried = self.manifold._join_each([(y, *rest) for y, rest in moves])
-        return y, carried
-
-    def flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
-        parts = zip(self._each(x, v), self.manifold.shapes, strict=True)
-        y, w = self.manifold._join_each([g.flow(x, v, _spread(t, len(shape))) for (g, x, v), shape in parts])
-        return y, w
 
 
 class ProductManifold(Manifold):
@@ -158,7 +93,7 @@ class ProductManifold(Manifold):
     def take_submanifold_value(self, x: Tensor, i: int, reshape: bool = True) -> Tensor:
         """The part of `x` that belongs to factor `i`."""
         part = self.unpack_tensor(x)[i]
-        return part if reshape else _flatten(part, len(self.shapes[i]))
+        return part if reshape else flatten_part(part, len(self.shapes[i]))
 
     def pack_point(self, *parts: Tensor) -> Tensor:
         """The inverse of `unpack_tensor`."""
@@ -167,17 +102,17 @@ class ProductManifold(Manifold):
             size[len(size) - len(shape) :] != shape for size, shape in zip(given, self.shapes, strict=True)
         ):
             raise ValueError(f"the parts must end in the shapes {self.shapes}, got {given}")
-        return _join(parts, self.shapes)
+        return join_parts(parts, self.shapes)
 
     def _each(self, *tensors: Tensor) -> list[tuple[Any, ...]]:
         return list(zip(map(native, self.manifolds), *map(self.unpack_tensor, tensors), strict=True))
 
     def _join_each(self, results: Sequence[Sequence[Tensor]]) -> list[Tensor]:
-        return [_join(parts, self.shapes) for parts in zip(*results, strict=True)]
+        return [join_parts(parts, self.shapes) for parts in zip(*results, strict=True)]
 
     def _map(self, method: str, *tensors: Tensor, **options: Any) -> Tensor:
         results = [_method(factor, method)(*parts, **options) for factor, *parts in self._each(*tensors)]
-        return _join(results, self.shapes)
+        return join_parts(results, self.shapes)
 
     def _sum(self, method: str, *tensors: Tensor, keepdim: bool) -> Tensor:
         return self._map(method, *tensors, keepdim=True).sum(-1, keepdim=keepdim)
@@ -204,7 +139,9 @@ class ProductManifold(Manifold):
     def egrad2rgrad(self, x: Tensor, u: Tensor) -> Tensor:
         """The Riemannian gradient, from the gradient `u` that autograd gives."""
         # geoopt's Lorentz model overwrites its argument.
-        return _join([factor.egrad2rgrad(x, u.clone()) for factor, x, u in self._each(x, u)], self.shapes)
+        return join_parts(
+            [factor.egrad2rgrad(x, u.clone()) for factor, x, u in self._each(x, u)], self.shapes
+        )
 
     def inner(self, x: Tensor, u: Tensor, v: Tensor | None = None, *, keepdim: bool = False) -> Tensor:
         """The inner product of `u` with `v`, or with itself, at `x`."""
@@ -214,12 +151,12 @@ class ProductManifold(Manifold):
         if type(self).inner is not ProductManifold.inner:
             return self.inner(x, u, v, keepdim=keepdim)
         products = [tangent_inner(*parts, keepdim=True) for parts in self._each(x, u, u if v is None else v)]
-        return _join(products, self.shapes).sum(-1, keepdim=keepdim)
+        return join_parts(products, self.shapes).sum(-1, keepdim=keepdim)
 
     def component_inner(self, x: Tensor, u: Tensor, v: Tensor | None = None) -> Tensor:
         """Each factor's own `component_inner`, repeated in each of its coordinates."""
         each = self._each(x, u, u if v is None else v)
-        return _join(
+        return join_parts(
             [torch.broadcast_tensors(m.component_inner(*rest), *rest)[0] for m, *rest in each], self.shapes
         )
 
@@ -250,7 +187,7 @@ class ProductManifold(Manifold):
     def geodesic_flow(self, x: Tensor, v: Tensor, t: float | Tensor) -> tuple[Tensor, Tensor]:
         """Position and velocity after time `t` on the geodesic that leaves `x` with velocity `v`."""
         parts = zip(self._each(x, v), self.shapes, strict=True)
-        flows = [_method(m, "geodesic_flow")(x, v, _spread(t, len(shape))) for (m, x, v), shape in parts]
+        flows = [_method(m, "geodesic_flow")(x, v, per_part(t, len(shape))) for (m, x, v), shape in parts]
         y, w = self._join_each(flows)
         return y, w
 
@@ -261,7 +198,9 @@ class ProductManifold(Manifold):
     def _make(self, method: str, size: Sequence[Size], **options: Any) -> Tensor:
         batch, given = self._shape(size)[:-1], {k: v for k, v in options.items() if v is not None}
         pairs = zip(map(native, self.manifolds), self.shapes, strict=True)
-        return self._attach(_join([getattr(m, method)((*batch, *s), **given) for m, s in pairs], self.shapes))
+        return self._attach(
+            join_parts([getattr(m, method)((*batch, *s), **given) for m, s in pairs], self.shapes)
+        )
 
     def random(
         self,
@@ -289,12 +228,14 @@ class ProductManifold(Manifold):
         if self.compact:
             return None
         pulls = [(outward(factor, part), part) for factor, part in self._each(x)]
-        return _join([torch.zeros_like(part) if pull is None else pull for pull, part in pulls], self.shapes)
+        return join_parts(
+            [torch.zeros_like(part) if pull is None else pull for pull, part in pulls], self.shapes
+        )
 
     def _rough_mean(self, points: Tensor, shares: Tensor) -> Tensor:
         parts = zip(self._each(points), self.shapes, strict=True)
-        means = [rough_mean(m, part, torch.as_tensor(_spread(shares, len(s)))) for (m, part), s in parts]
-        return _join(means, self.shapes)
+        means = [rough_mean(m, part, torch.as_tensor(per_part(shares, len(s)))) for (m, part), s in parts]
+        return join_parts(means, self.shapes)
 
     def _check_shape(self, shape: Sequence[int], name: str) -> Verdict:
         if tuple(shape[-1:]) == (self.n_elements,):

@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from riemopt._support import devices
 from riemopt._support.checks import check_count
 
 from .base import Manifold, Tensor, Verdict, check_dtype
@@ -51,7 +52,7 @@ class FixedRank(Manifold):
         """Parameters whose product is the nearest matrix of this rank, by its singular values."""
         if matrix.dim() < 2 or check_count("rank", rank) > min(matrix.shape[-2:]):
             raise ValueError(f"a tensor of shape {tuple(matrix.shape)} is no matrix of rank {rank} or more")
-        left, values, right = torch.linalg.svd(matrix.detach(), full_matrices=False)
+        left, values, right = devices.svd(matrix.detach(), full_matrices=False)
         roots = values[..., :rank].sqrt()
         pair = left[..., :rank] * roots[..., None, :], roots[..., None] * right[..., :rank, :]
         return torch.nn.Parameter(pair[0].contiguous()), torch.nn.Parameter(pair[1].contiguous())

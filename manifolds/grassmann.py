@@ -3,10 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-import torch
-
 from riemopt._compiler.matrices.algebra import beside
 from riemopt._compiler.ops import Value
+from riemopt._support import devices
 
 from ._formulas import subspaces
 from ._formulas.squares import identity_like
@@ -69,4 +68,4 @@ class Grassmann(FrameManifold):
     def _rough_mean(self, points: Tensor, shares: Tensor) -> Tensor:
         """The dominant subspace of the mean projector, since an average of bases means nothing."""
         columns = (shares.sqrt() * points).movedim(0, -2).flatten(-2)
-        return torch.linalg.svd(columns, full_matrices=False).U[..., : points.shape[-1]]
+        return devices.svd(columns, full_matrices=False)[0][..., : points.shape[-1]]

@@ -10,7 +10,7 @@ import torch
 from riemopt._compiler.ops import Value
 
 from ._formulas import small_rotations
-from ._formulas.orthonormal import nearest_orthonormal, q_factor
+from ._formulas.orthonormal import nearest_orthonormal, q_factor, q_factors
 from ._formulas.rotation_log import rotation_log
 from ._formulas.squares import identity_like, is_finite, reflects, skew_part
 from ._methods.frames import FrameGeometry, FrameManifold, has_nan
@@ -44,7 +44,7 @@ class RotationGeometry(FrameGeometry):
 
 
 def _logmap(x: Tensor, y: Tensor) -> Tensor:
-    x, y = q_factor(x), q_factor(y)
+    x, y = q_factors(x, y)
     log = x @ rotation_log(identity_like(x) + x.mH @ (y - x))
     return torch.where(reflects(x) | reflects(y), math.nan, log)
 

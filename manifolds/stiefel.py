@@ -8,11 +8,12 @@ import torch
 
 from riemopt._compiler.matrices.algebra import beside
 from riemopt._compiler.ops import Value
+from riemopt._support import devices
 from riemopt._support.modes import has_values, is_eager_cpu
 
 from ._formulas import small_rotations
 from ._formulas.implicit import newton_rounds, refusing_inexact_orders, variation
-from ._formulas.orthonormal import polar_factor, q_factor
+from ._formulas.orthonormal import polar_factor, q_factor, q_factors
 from ._formulas.rotation_log import rotation_log
 from ._formulas.shooting import correction, shoot
 from ._formulas.squares import identity_like, is_finite, reflects, symmetric_part
@@ -41,7 +42,7 @@ def _cayley_as_given(x: Tensor, u: Tensor) -> Tensor:
         normal = u - x @ spin
         system, ends = system + 0.25 * (normal.mH @ normal), ends + normal
     # The curve keeps whatever error `x` has, so that error is taken out afresh.
-    return q_factor(torch.linalg.solve_ex(system.mT, ends.mT).result.mT - x)
+    return q_factor(devices.solve(system.mT, ends.mT).mT - x)
 
 
 @dataclass(frozen=True)
@@ -92,10 +93,11 @@ class StiefelGeometry(FrameGeometry):
         return y, lambda: h @ (x.mH @ y) - x @ (h.mH @ y)
 
     def logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        return widely(self._logmap, x, y)
+        # Shooting reads values at every turn anyway, and needs float64 to hit its target.
+        return (devices.on_cpu if devices.lacks(x, "float64") else widely)(self._logmap, x, y)
 
     def _logmap(self, x: Tensor, y: Tensor) -> Tensor:
-        x, y = torch.broadcast_tensors(q_factor(x), q_factor(y))
+        x, y = torch.broadcast_tensors(*q_factors(x, y))
         n, p = x.shape[-2:]
         if n == p:
             log, why = self._square_logmap(x, y), "they are square matrices whose determinants differ in sign"

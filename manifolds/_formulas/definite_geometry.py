@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from riemopt._compiler import ops
+from riemopt._support import devices
 from riemopt._support.modes import is_eager_cpu
 
 from .definite import FRAMES, LONGEST_STEP, Frame, factor_of
@@ -157,5 +158,5 @@ class DefiniteGeometry(Geometry):
 class AffineGeometry(DefiniteGeometry):
     def bending(self, x: Tensor, gradient: Tensor) -> Callable[[Tensor], Tensor]:
         """What the connection adds to a Euclidean Hessian-vector product."""
-        inverse, gradient = torch.cholesky_inverse(factor_of(x)), symmetric_part(gradient)
+        inverse, gradient = devices.cholesky_inverse(factor_of(x)), symmetric_part(gradient)
         return lambda v: inverse @ v @ gradient

@@ -11,6 +11,7 @@ from torch import Tensor
 from riemopt._compiler import ops
 from riemopt._compiler.matrices import MatrixMap, algebra
 from riemopt._compiler.ops import Value
+from riemopt._support import devices
 from riemopt._support.modes import has_forward_derivatives
 
 from .geometry import wide_dtype
@@ -68,9 +69,9 @@ def _by_pytorch(square: Tensor) -> Tensor:
 
 def _matrix_exp(square: Tensor) -> Tensor:
     if torch.compiler.is_exporting() or square.shape[:-2].numel() != 1:
-        return torch.linalg.matrix_exp(square.contiguous())
+        return devices.matrix_exp(square.contiguous())
     # For a lone matrix of norm near 0.05, PyTorch picks a polynomial that is good to only ten digits.
-    return torch.linalg.matrix_exp(torch.stack([square, torch.zeros_like(square)]))[0]
+    return devices.matrix_exp(torch.stack([square, torch.zeros_like(square)]))[0]
 
 
 class _WithScaledSlope(torch.autograd.Function):

@@ -8,7 +8,7 @@ import torch
 
 from riemopt._compiler import ops
 from riemopt._compiler.ops import Value
-from riemopt._compiler.plain import wide_dtype as wide_dtype
+from riemopt._support.devices import wide_dtype as wide_dtype
 
 
 class Geometry:

@@ -10,6 +10,7 @@ import torch
 from riemopt._compiler import ops
 from riemopt._compiler.matrices import MatrixMap, algebra, has_kernel
 from riemopt._compiler.ops import Value
+from riemopt._support import devices
 from riemopt._support.modes import is_eager_cpu
 
 from .geometry import wide_dtype
@@ -26,6 +27,12 @@ def q_factor(y: Any) -> Any:
     return _gram_schmidt(y) if hasattr(y, "columns") else _Q_FACTOR(y)
 
 
+def q_factors(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Both by the same arithmetic, so that a frame is at distance 0 from its detached copy."""
+    factor = _QFactor(differentiated=x.requires_grad or y.requires_grad)
+    return factor(x), factor(y)
+
+
 def through_q_factor(slope: Value, y: Value, q: Value) -> Value:
     """The gradient by `y`, from that by its Q."""
     overlap = q.mT @ slope
@@ -33,14 +40,17 @@ def through_q_factor(slope: Value, y: Value, q: Value) -> Value:
     return algebra.solve(y.mT @ q, pull.mT, transposed=True).mT
 
 
+@dataclass(frozen=True)
 class _QFactor(MatrixMap):
+    differentiated: bool = False
+
     rereads = True
 
     def suits_lapack(self, first: Tensor) -> bool:
         return False
 
     def definition(self, *operands: Tensor) -> Tensor:
-        return algebra.orthonormalise(*operands)
+        return algebra.orthonormalise(*operands, differentiated=self.differentiated)
 
     def forward(self, *operands: Value, trains: bool) -> Sequence[Value]:
         q = algebra.orthonormalise(*operands)
@@ -73,8 +83,9 @@ def polar_factor(y: Tensor) -> Tensor:
         return nearest_orthonormal(y)
     if _is_nearly_orthonormal(y):
         return polish(y)
-    q, r = torch.linalg.qr(y)
-    return q @ _unitary_factor(r.to(wide_dtype(r))).to(q.dtype)
+    dtype, y = y.dtype, y.to(devices.product_dtype(y))
+    q = algebra.orthonormalise(y)
+    return (q @ _unitary_factor((q.mH @ y).to(wide_dtype(y))).to(q.dtype)).to(dtype)
 
 
 def nearest_orthonormal(y: Tensor, *, rotation: bool = False) -> Tensor:
@@ -126,7 +137,7 @@ def defined_nearest(y: Tensor, *, rotation: bool = False, blur: float = 0.0) -> 
     dtype, y = y.dtype, y.to(wide_dtype(y))
     scale = ops.peak(y.detach(), 2)
     y = y / torch.where(scale == 0, 1.0, scale)
-    frame, sizes, right = torch.linalg.svd(y.detach().nan_to_num(0, 0, 0), full_matrices=False)
+    frame, sizes, right = devices.svd(y.detach().nan_to_num(0, 0, 0), full_matrices=False)
     sizes = sizes.unsqueeze(-2)
     if rotation:
         turned = reflects(frame @ right) & (torch.arange(y.shape[-1], device=y.device) == y.shape[-1] - 1)
@@ -159,7 +170,7 @@ def polish(y: Tensor, steps: int = 4) -> Tensor:
 
 def _unitary_factor(square: Tensor) -> Tensor:
     for _ in range(_NEWTON_ITERATIONS):
-        inverse = torch.linalg.inv_ex(square).inverse.mH
+        inverse = devices.inv_ex(square)[0].mH
         sizes = [torch.linalg.matrix_norm(m.detach(), keepdim=True) for m in (inverse, square)]
         balance = (sizes[0] / sizes[1]).sqrt()
         square = 0.5 * (balance * square + inverse / balance)

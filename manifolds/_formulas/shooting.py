@@ -23,6 +23,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from riemopt._compiler import ops
+from riemopt._support.dispatch import conjugating
 
 from .exponential import exponential
 from .orthonormal import nearest_orthonormal, polish
@@ -244,7 +245,7 @@ def _correct(x: Tensor, aim: Tensor, miss: Tensor, canonical: bool, transposed: 
 def _operator(name: str, arguments: str, function: Callable[..., Tensor]) -> Any:
     """Make an operator of a function whose tensors, and whose result, all have one shape."""
     torch.library.define(f"riemopt::{name}", f"({arguments}) -> Tensor")
-    torch.library.impl(f"riemopt::{name}", "CompositeExplicitAutograd", function)
+    torch.library.impl(f"riemopt::{name}", "CompositeExplicitAutograd", conjugating()(function))
     torch.library.register_fake(f"riemopt::{name}", lambda x, *_: x.new_empty(x.shape))
     operator = getattr(torch.ops.riemopt, name).default
 

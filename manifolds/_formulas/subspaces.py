@@ -14,7 +14,7 @@ from riemopt._support.modes import is_eager_cpu
 
 from .geometry import real_dtype, wide_dtype
 from .implicit import is_differentiated
-from .orthonormal import defined_nearest, frame_accuracy, inverse_above, q_factor, through_q_factor
+from .orthonormal import defined_nearest, frame_accuracy, inverse_above, q_factors, through_q_factor
 from .squares import identity_like, skew_part, symmetric_part
 
 # θ/sin θ in Chebyshev polynomials of 2·cos θ − 1, to rounding for θ up to π/2.
@@ -38,7 +38,7 @@ def _angle_by_sine(cosine: Tensor) -> Tensor:
 
 
 def _defined_logmap(x: Tensor, y: Tensor) -> Tensor:
-    x, y = q_factor(x.to(wide_dtype(x))), q_factor(y.to(wide_dtype(y)))
+    x, y = q_factors(x.to(wide_dtype(x)), y.to(wide_dtype(y)))
     # In the basis of y that is nearest to x, XᵀY holds the cosines of the principal angles.
     overlap, chord = x.mH @ y, y - x
     align = defined_nearest(overlap, blur=torch.finfo(x.dtype).eps ** 0.5).mH

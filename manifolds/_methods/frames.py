@@ -8,7 +8,7 @@ import torch
 
 from riemopt._compiler import ops
 from riemopt._compiler.matrices import fused, has_kernel
-from riemopt._compiler.matrices.algebra import above, beside, halves
+from riemopt._compiler.matrices.algebra import above, beside, by_reflections, halves
 from riemopt._compiler.ops import Value
 from riemopt._support.modes import is_eager_cpu
 
@@ -134,7 +134,8 @@ class FrameManifold(MatrixManifold):
         """Uniformly distributed points."""
         noise = torch.randn(self._shape(size), dtype=dtype, device=device, generator=generator)
         check_dtype(self, noise.dtype)
-        return self._attach(self._uniform(q_factor(noise)).contiguous())
+        frame = q_factor(noise) if noise.is_cpu else by_reflections(noise)
+        return self._attach(self._uniform(frame).contiguous())
 
     def _uniform(self, frame: Tensor) -> Tensor:
         """A uniform point, from a uniform one of the Stiefel manifold."""

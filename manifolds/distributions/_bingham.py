@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from riemopt._support import devices
+
 from ..sphere import Sphere
 from ._base import ManifoldDistribution, Shape, checked_matrices, draw_by_rejection
 from ._supports import FiniteMatrices, UnitVectors, widened
@@ -51,7 +53,7 @@ class Bingham(ManifoldDistribution):
     @property
     def mode(self) -> Tensor:
         """One of the two modes."""
-        axis = torch.linalg.eigh(self._form()).eigenvectors[..., -1]
+        axis = devices.eigh(self._form())[1][..., -1]
         return axis.to(self.parameter.dtype).expand(self.shape())
 
     def log_prob(self, value: Tensor) -> Tensor:
@@ -81,7 +83,7 @@ def bingham_draws(form: Tensor, shape: Shape) -> Tensor:
     The envelope is the angular central Gaussian of Kent, Ganeiber and Mardia (2013). Any b in (0, n] makes
     it valid, and twice the saddle point makes it tightest.
     """
-    values, axes = torch.linalg.eigh(form.nan_to_num(0, 0, 0))
+    values, axes = devices.eigh(form.nan_to_num(0, 0, 0))
     gaps = values[..., -1:] - values + 0 * form.sum(-1)
     n, b = shape[-1], 2 * _saddle(gaps)
 
@@ -111,7 +113,7 @@ def _log_normaliser(form: Tensor) -> Tensor:
     That is the inverse of a Laplace transform (Kume and Wood 2005). Complex numbers are held as their two
     parts, which the compiler of densities can follow.
     """
-    values, axes = torch.linalg.eigh(form.detach().nan_to_num(0, 0, 0))
+    values, axes = devices.eigh(form.detach().nan_to_num(0, 0, 0))
     gaps = values[..., -1:] - values
     saddle = _saddle(gaps)
     reach = saddle + gaps

@@ -14,6 +14,8 @@ from torch import Tensor
 from torch.distributions import Transform, biject_to, constraints, transform_to
 from torch.nn.functional import pad
 
+from riemopt._support import devices
+
 from ..grassmann import Grassmann
 from ._radial import log_sinh_ratio
 from ._supports import (
@@ -141,7 +143,7 @@ class _Subspaces(_Chart):
         )
 
     def _call(self, x: Tensor) -> Tensor:
-        return torch.linalg.qr(self._basis(x)).Q
+        return devices.qr(self._basis(x))[0]
 
     def _inverse(self, y: Tensor) -> Tensor:
         p = y.shape[-1]

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from riemopt._support import devices
+
 from ..rotations import SpecialOrthogonal
 from ._base import ManifoldDistribution, Shape, checked_matrices
 from ._bingham import bingham_draws
@@ -107,7 +109,7 @@ class MatrixFisher(ManifoldDistribution):
         Complex numbers are held as two parts, which the compiler of densities can follow.
         """
         form = self._quadratic_form()
-        values = torch.linalg.eigvalsh(form.detach().nan_to_num(0, 0, 0))
+        values = devices.eigvalsh(form.detach().nan_to_num(0, 0, 0))
         top, powers, weights = values[..., -1:], _POWERS.to(form), _WEIGHTS.to(form)
         # Eigenvalues give the root, as the logarithm of its size and its phase, and so choose its branch.
         real, imaginary = powers[0, -2] + (top - values).unsqueeze(-1), powers[1, -2]

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributions import constraints
 
+from riemopt._support import devices
 from riemopt._support.checks import check_count
 
 from .._foreign.twins import native
@@ -97,7 +98,7 @@ class _UniformFrames(_Uniform):
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         """Draws of shape `(*sample_shape, *batch_shape, n, p)`."""
         shape = self._extended_shape(torch.Size(sample_shape))
-        q, r = torch.linalg.qr(torch.randn(shape, dtype=self._like.dtype, device=self._like.device))
+        q, r = devices.qr(torch.randn(shape, dtype=self._like.dtype, device=self._like.device))
         # LAPACK's choice of signs depends on the matrix; a positive diagonal makes Q uniform.
         return torch.where(r.diagonal(dim1=-2, dim2=-1).unsqueeze(-2) < 0, -q, q)
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemopt._support.devices import wide_dtype
 from riemopt._support.hot_path import allocator, eager_apply
 from riemopt._support.modes import has_forward_derivatives, is_eager
 
@@ -19,7 +20,7 @@ from .constants import bind_constants, split_constants
 from .maps import Map, Plan, plan_map
 from .memory import Proof, UnfitTensor
 from .ops import Value
-from .plain import evaluate_plainly, wide_dtype
+from .plain import evaluate_plainly
 
 # A call on fewer numbers than this is seldom repeated often enough to repay a compilation, unless it trains.
 _WORTH_FUSING = 256

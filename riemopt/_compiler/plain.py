@@ -6,15 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemopt._support.devices import wide_dtype
+
 from .export import exportable
 from .ops import Value, may_differ
-
-
-def wide_dtype(x: Tensor) -> torch.dtype:
-    """The most precise dtype that can hold `x` on its device."""
-    if x.device.type == "mps":
-        return torch.complex64 if x.is_complex() else torch.float32
-    return torch.complex128 if x.is_complex() else torch.float64
 
 
 @exportable

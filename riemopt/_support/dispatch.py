@@ -14,6 +14,7 @@ from .modes import observers
 from .private import has_private, private
 
 _Mode: Any = private("torch.utils._python_dispatch:TorchDispatchMode", object)
+_set_excluded = private("torch._C:_SetExcludeDispatchKeyGuard")
 _HAS_IDENTITIES = has_private("torch:UntypedStorage._cdata")
 _CAN_WATCH = has_private("torch:ops.aten.add.Tensor._schema") and _HAS_IDENTITIES and _Mode is not object
 
@@ -56,6 +57,15 @@ def observed(handler: Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]) -> 
             yield
         finally:
             observers.count -= 1
+
+
+@contextlib.contextmanager
+def conjugating() -> Iterator[None]:
+    """For the body of an operator. Beneath any mode, PyTorch would overlook a lazy `conj()` there."""
+    with contextlib.ExitStack() as stack:
+        for key in (torch.DispatchKey.Conjugate, torch.DispatchKey.Negative) if _set_excluded else ():
+            stack.enter_context(_set_excluded(key, False))
+        yield
 
 
 def storage_of(tensor: Tensor) -> int:

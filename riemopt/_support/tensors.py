@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from .devices import lacks
 from .private import has_private, private
 
 # As a subclass's `__torch_function__`, this makes every operation return a plain tensor.
@@ -52,8 +53,8 @@ def sparse_entries(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def assert_on_device(condition: torch.Tensor, message: str) -> None:
-    """Fail unless `condition` holds, without waiting for the device to say."""
-    if _assert_async is not None:
+    """Fail unless `condition` holds, without waiting for a device that can say so itself."""
+    if _assert_async is not None and not lacks(condition, "_assert_async.msg"):
         _assert_async(condition, message)
     elif not condition:
         raise RuntimeError(message)

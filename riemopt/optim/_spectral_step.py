@@ -16,8 +16,9 @@ import torch
 from torch import Tensor
 
 from riemopt._compiler import ops
+from riemopt._support.devices import product_dtype
 from riemopt.manifolds._foreign.protocol import ProtocolGeometry
-from riemopt.manifolds._formulas.geometry import Geometry, wide_dtype
+from riemopt.manifolds._formulas.geometry import Geometry
 from riemopt.manifolds._formulas.squares import identity_like
 from riemopt.manifolds.euclidean import Euclidean, FlatArrayGeometry
 from riemopt.manifolds.semi_orthogonal import as_frame, from_frame
@@ -81,10 +82,8 @@ def steepest_direction(x: Tensor, gradient: Tensor) -> Tensor:
 
 def retract(x: Tensor, direction: Tensor, length: float) -> Tensor:
     """The nearest frame to X + length·A, whose singular values lie between 1 and √(1 + length²)."""
-    # Other devices may multiply float32 matrices to only three digits.
-    dtype = x.dtype if x.is_cpu else wide_dtype(x)
     least = 1 / math.hypot(1, length)
-    moved = (least * x + (least * length) * direction).to(dtype)
+    moved = (least * x + (least * length) * direction).to(product_dtype(x))
     gains = _gains(least, 4 * torch.finfo(x.dtype).eps)
     gram = moved.mH @ moved
     # A frame that a write through `.data` has spoilt would go unmended. NaN has its step reported.
@@ -113,6 +112,9 @@ class _Frames(ProtocolGeometry):
 @dataclass(frozen=True)
 class _FlatMatrix(FlatArrayGeometry):
     """A whole weight as one point. Its rule works on matrices, which no kernel holds."""
+
+    # A stack of weights would be taken for one.
+    fills_tensor = True
 
     def fusable(self, point_shape: Sequence[int]) -> bool:
         return False

@@ -222,8 +222,8 @@ class Stepper:
         def formula(x: Tensor, state: dict[str, Tensor]) -> Any:
             real_gradient = as_real(gradient).to(x.dtype)
             y, state, valid = advance(geometry, rule, x, real_gradient, state, limit, len(layout.unit_shape))
-            if isinstance(geometry, ProtocolGeometry):
-                # Nothing bounds the step of someone else's retraction, so it may overflow.
+            if isinstance(geometry, ProtocolGeometry) or not (x.is_cpu or geometry.flat):
+                # Someone else's retraction may overflow, and off the CPU a singular frame has no Q.
                 for result in (y, *[state[name] for name in self.tangents]):
                     valid = valid & (ops.peak(result, len(layout.unit_shape)) < math.inf)
             return y, state, valid

@@ -10,6 +10,7 @@ from riemopt._compiler import backend, backend_for, split_constants
 from riemopt._params.groups import Group
 from riemopt._support.modes import is_dense, is_eager
 from riemopt._support.tensors import write_mark
+from riemopt.manifolds._foreign.protocol import geometry_of
 
 from ._rule import Rule
 from ._selection import ALL_ROWS, Selection
@@ -19,6 +20,8 @@ Tensor = torch.Tensor
 
 # For more numbers than this, copying in and out costs more than the operations that it saves.
 _LARGEST = 1 << 15
+# Off the CPU, matrices of any size gain from a stack. This bounds its memory.
+_LARGEST_STACK = 1 << 26
 
 
 # One parameter's step: its stepper, group, rule, the rule's numbers, the rows to move and their gradient.
@@ -39,11 +42,17 @@ def step_small_ones(work: list[Work], moved: list[Any], curvatures: Container[Te
             kinds.setdefault((id(group), id(rule), kind), []).append(item)
     done = set()
     for (*_, kind), items in kinds.items():
-        (_, group, rule, *_), members = items[0], [item[0] for item in items]
-        if kind is not None and len(members) > 1 and _step_together(members, rule):
-            done.update(members)
-            moved += [(group, member, ALL_ROWS) for member in members if group.get("stabilize")]
+        _, group, rule, *_ = items[0]
+        for members in _stacks([item[0] for item in items]) if kind is not None else ():
+            if len(members) > 1 and _step_together(members, rule):
+                done.update(members)
+                moved += [(group, member, ALL_ROWS) for member in members if group.get("stabilize")]
     return [item for item in work if item[0] not in done] if done else work
+
+
+def _stacks(steppers: list[Stepper]) -> list[list[Stepper]]:
+    count = max(_LARGEST_STACK // max(stepper.p.numel() for stepper in steppers), 1)
+    return [steppers[start : start + count] for start in range(0, len(steppers), count)]
 
 
 def _kind_of(stepper: Stepper, selection: Selection, gradient: Tensor) -> Hashable | None:
@@ -51,10 +60,15 @@ def _kind_of(stepper: Stepper, selection: Selection, gradient: Tensor) -> Hashab
     p, layout = stepper.p, stepper.layout
     if (stepper.fused and backend_for(p)) or stepper.split or stepper.drifted or not stepper.is_ordinary:
         return None
-    is_small_table = 0 < p.numel() <= _LARGEST and layout.units_per_row == 1 and p.is_contiguous()
+    if getattr(stepper.geometry, "fills_tensor", False):
+        return None
+    largest = _LARGEST if p.is_cpu or stepper.geometry.is_vector else _LARGEST_STACK
+    is_small_table = 0 < p.numel() <= largest and layout.units_per_row == 1 and p.is_contiguous()
     if not (is_small_table and selection.is_everything and gradient.dtype is p.dtype):
         return None
-    geometry = stepper.current_geometry()
+    # Muon's geometry of frames calls the manifold, whose own geometry says which others are like it.
+    is_frame = getattr(stepper.manifold, "orthonormal", False)
+    geometry = geometry_of(stepper.manifold, p) if is_frame else stepper.current_geometry()
     if (
         not (dataclasses.is_dataclass(geometry) and is_dense(p) and is_dense(gradient))
         or geometry.head_shape()

@@ -4,6 +4,7 @@ from functools import cached_property
 
 import torch
 
+from riemopt._support import devices
 from riemopt._support.modes import is_eager_cpu
 from riemopt.manifolds._formulas.geometry import wide_dtype
 
@@ -38,7 +39,7 @@ class Factor:
         return condition.item() <= _MILD**2 and not failed.any()
 
     def _from_reflections(self, wide: Tensor) -> None:
-        triangle = torch.linalg.qr(wide, mode="reduced" if wide.requires_grad else "r").R
+        triangle = devices.qr(wide, mode="reduced" if wide.requires_grad else "r")[1]
         diagonal, lengths = triangle.diagonal(0, -2, -1).real, torch.linalg.vector_norm(triangle, dim=-2)
         self.missing = diagonal.abs() <= 16 * torch.finfo(self.matrix.dtype).eps * lengths
         # A positive diagonal makes the triangle continuous in the matrix.

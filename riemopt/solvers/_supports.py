@@ -13,6 +13,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.distributions import biject_to, constraints
 
+from riemopt._support import devices
+
 from ._block import Block, Linear, Tensor, unchanged
 from ._bounds import Bounds
 
@@ -92,7 +94,7 @@ def _root(w: Tensor) -> Tensor:
     factor, failed = torch.linalg.cholesky_ex(w)
     if not failed.any():
         return factor
-    values, vectors = torch.linalg.eigh(w)
+    values, vectors = devices.eigh(w)
     return vectors * values.clamp_min(0).sqrt()[..., None, :]
 
 

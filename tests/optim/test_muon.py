@@ -30,7 +30,7 @@ def run(optimizer, params, steps=4, seed=0):
     ],
 )
 def test_flat_matrices_take_pytorchs_steps(options):
-    ours = [torch.randn(shape, requires_grad=True) for shape in [(7, 3), (3, 7), (4, 4), (1, 5)]]
+    ours = [torch.randn(shape, requires_grad=True) for shape in [(7, 3), (3, 7), (4, 4), (1, 5), (7, 3)]]
     theirs = copy.deepcopy(ours)
     reference = torch.optim.Muon(theirs, lr=0.1, **options)
     run(riemopt.RiemannianMuon(ours, lr=0.1, **options), ours)

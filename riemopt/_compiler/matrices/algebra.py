@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemopt._support import devices
 from riemopt._support.modes import has_forward_derivatives, is_eager_cpu
 
 from ..ops import Value
@@ -105,7 +106,7 @@ def below_diagonal(square: Tensor) -> Tensor:
 @_or_in_lanes
 def cholesky(a: Tensor) -> Tensor:
     """The L of A = LLᵀ, from the lower triangle; its `last` entry is NaN unless A is positive definite."""
-    factor, failed = torch.linalg.cholesky_ex(a)
+    factor, failed = devices.cholesky_ex(a)
     # An infinite pivot is no failure to LAPACK.
     size = diagonal(factor.detach()).real
     if is_eager_cpu(a) and not failed.any() and math.isfinite(size.sum().item()):
@@ -117,38 +118,68 @@ def cholesky(a: Tensor) -> Tensor:
 @_or_in_lanes
 def solve(lower: Tensor, b: Tensor, *, transposed: bool = False) -> Tensor:
     """L⁻¹B, or L⁻ᵀB, from the lower triangle."""
-    return torch.linalg.solve_triangular(lower.mH if transposed else lower, b, upper=transposed)
+    return devices.solve_triangular(lower.mH if transposed else lower, b, upper=transposed)
 
 
 @_or_in_lanes
-def orthonormalise(a: Tensor) -> Tensor:
-    """The Q of A = QR, where R has a positive diagonal."""
+def orthonormalise(a: Tensor, *, differentiated: bool = False) -> Tensor:
+    """The Q of A = QR, where R has a positive diagonal. Off the CPU it is NaN if A is singular.
+
+    Args:
+        differentiated: Round as if derivatives by `a` were wanted.
+    """
+    if not (a.is_cpu or torch.compiler.is_exporting()):
+        return _by_products(a.to(devices.product_dtype(a))).to(a.dtype)
     if is_eager_cpu(a) and a.numel() > 0:
         gram = a.mH @ a
         identity = identity_like(gram)
         error = torch.dist(gram.detach(), identity).item()
-        if error**2 <= torch.finfo(a.dtype).eps / 4:
+        if (
+            not (differentiated or gram.requires_grad or has_forward_derivatives())
+            and error**2 <= torch.finfo(a.dtype).eps / 4
+        ):
             # To rounding, R is then the identity and the upper half of what AᵀA has beyond it.
-            near = a - a @ ((gram - identity) * (1 - 0.5 * identity)).triu()
-            if not (a.requires_grad or has_forward_derivatives()):
-                return near
-            # The same bits with derivatives as without, so that a frame is at distance 0 from its copy.
-            exact = _by_cholesky(a, gram, identity)
-            return near.detach() + (exact - exact.detach())
+            return a - a @ ((gram - identity) * (1 - 0.5 * identity)).triu()
         if error <= _SAFE_SPREAD or _is_well_conditioned(gram.detach(), identity):
             return _by_cholesky(a, gram, identity)
-    q, r = torch.linalg.qr(a)
+    return by_reflections(a)
+
+
+def by_reflections(a: Tensor) -> Tensor:
+    """`orthonormalise` for a matrix of any rank. It is slow off the CPU, and may wait."""
+    q, r = devices.qr(a)
     # The last column of a square matrix takes no part in its reflections, which would hide a NaN there.
     finite = a.isfinite().all((-2, -1), keepdim=True)
     return torch.where(finite, torch.where(diagonal(r).real < 0, -q, q), math.nan)
 
 
 def _by_cholesky(a: Tensor, gram: Tensor, identity: Tensor) -> Tensor:
-    upper = torch.linalg.cholesky_ex(gram).L.mH
+    upper = devices.cholesky_ex(gram)[0].mH
     # A product is quicker than a solve, which repays the inverse only for a tall matrix.
     if a.shape[-2] < 2 * a.shape[-1]:
-        return torch.linalg.solve_triangular(upper, a, upper=True, left=False)
-    return a @ torch.linalg.solve_triangular(upper, identity, upper=True)
+        return devices.solve_triangular(upper, a, upper=True, left=False)
+    return a @ devices.solve_triangular(upper, identity, upper=True)
+
+
+def _by_products(a: Tensor) -> Tensor:
+    """Shifted Cholesky QR (Fukaya and others, 2020), in as many passes as the worst matrix would need.
+
+    A diagonal that is raised by more than its rounding always has a factor. Dividing by that multiplies the
+    small eigenvalues of the Gram matrix by 1/shift, and leaves Q as it is, so it needs no derivative.
+    """
+    (n, p), eps = a.shape[-2:], torch.finfo(a.dtype).eps
+    shift = min(eps * (8 + p + math.sqrt(n * p)), 0.1)
+    a = a / a.detach().abs().amax(-2, keepdim=True)
+    raised = math.ceil(2 * math.log(eps) / math.log(shift)) - 1
+    for factor in [1 + shift] * raised + [None]:
+        gram = a.detach().mH @ a.detach()
+        if factor:
+            gram.diagonal(dim1=-2, dim2=-1).mul_(factor)
+        a = devices.solve_triangular(devices.cholesky_ex(gram)[0].mH, a, upper=True, left=False)
+    gram = a.mH @ a
+    identity = identity_like(gram)
+    is_near = torch.linalg.matrix_norm(gram.detach() - identity, keepdim=True) <= _SAFE_SPREAD
+    return _by_cholesky(a, gram, identity).masked_fill(~is_near, math.nan)
 
 
 def _is_well_conditioned(gram: Tensor, identity: Tensor) -> bool:
@@ -178,7 +209,7 @@ def spectrum(symmetric: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _eigh(symmetric: Tensor) -> tuple[Tensor, Tensor]:
-    (values, vectors), mark = _of_finite(torch.linalg.eigh, symmetric)
+    (values, vectors), mark = _of_finite(devices.eigh, symmetric)
     return values.unsqueeze(-2) + mark, vectors
 
 
@@ -207,14 +238,14 @@ def narrow_spectrum(definite: Tensor, *, with_vectors: bool) -> tuple[Tensor, Te
     if with_vectors:
         values, vectors = _eigh(definite)
     else:
-        values, mark = _of_finite(torch.linalg.eigvalsh, definite)
+        values, mark = _of_finite(devices.eigvalsh, definite)
         values, vectors = values.unsqueeze(-2) + mark, None
     return (values, vectors) if (values[..., 0] > _WIDEST_SPREAD * values[..., -1]).all() else None
 
 
 def wide_gram_spectrum(factor: Tensor) -> tuple[Tensor, Tensor]:
     """The SVD of B is slower, but keeps small eigenvalues that the product BBᵀ rounds away."""
-    (vectors, sizes, _), mark = _of_finite(torch.linalg.svd, factor)
+    (vectors, sizes, _), mark = _of_finite(devices.svd, factor)
     return sizes.square().unsqueeze(-2) + mark, vectors
 
 
@@ -235,7 +266,7 @@ def svd(a: Tensor, *, accuracy: float, oriented: bool = False) -> tuple[Tensor, 
             sizes = squares.sqrt()
             frame = a @ (right / sizes)
     if frame is None:
-        (frame, sizes, right), mark = _of_finite(functools.partial(torch.linalg.svd, full_matrices=False), a)
+        (frame, sizes, right), mark = _of_finite(functools.partial(devices.svd, full_matrices=False), a)
         frame, sizes, right = frame + mark, sizes.unsqueeze(-2), right.mH
     if oriented:
         signs = torch.ones_like(sizes)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from riemopt._support.devices import wide_dtype
 from riemopt._support.modes import is_dense, is_eager_cpu
 
 from ..memory import UnfitTensor, check_rows
-from ..plain import wide_dtype
 from ..program import Program
 from ..walk import Walk
 from .narrowing import OutOfRange

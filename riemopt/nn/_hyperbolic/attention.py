@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from riemopt._compiler.plain import wide_dtype
 from riemopt._support.checks import check_count, check_number
+from riemopt._support.devices import wide_dtype
 from riemopt._support.modes import without_autocast
 
 from .._layer import Device

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from riemopt._compiler import evaluate
-from riemopt._compiler.plain import wide_dtype
+from riemopt._support.devices import wide_dtype
 from riemopt.manifolds import Lorentz, PoincareBall
 from riemopt.manifolds._foreign.twins import native
 from riemopt.manifolds._formulas.layers import LayerFormulas

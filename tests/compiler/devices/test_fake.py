@@ -10,7 +10,7 @@ import riemopt
 from riemopt._compiler import fuse, memory
 from riemopt._compiler.unfused import kernel
 from riemopt._compiler.unfused.routine import Routine
-from riemopt._support import modes
+from riemopt._support import devices, modes
 from riemopt._support.dispatch import Intercepted
 from tests.compiler.test_fused_maps import METHODS
 from tests.optim.support import optimizer
@@ -107,7 +107,9 @@ def test_pairwise_work_under_a_learned_curvature(name, audit):
     [("cuda", "Adam"), ("mps", "Adam"), ("cuda", "SGD"), ("mps", "RMSprop"), ("mps", "Rprop")],
 )
 @pytest.mark.long
-def test_a_step(name, rule, audit):
+def test_a_step(name, rule, audit, monkeypatch):
+    # An MPS that cannot check the range of an index by itself must be waited for.
+    monkeypatch.setitem(devices.LACKING, "mps", devices.LACKING["mps"] - {"_assert_async.msg"})
     groups = []
     for kind in (riemopt.Euclidean, riemopt.Sphere, riemopt.PoincareBall, riemopt.Lorentz):
         p = torch.empty(512, 4, device=name)

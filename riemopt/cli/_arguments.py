@@ -36,6 +36,7 @@ def _add_reading(parser: argparse.ArgumentParser) -> None:
     add("--comment", metavar="TEXT", help="drop lines that start with this (#); '' keeps them")
     add("--quotes", action=_SWITCH, help="whether double quotes enclose cells, as in CSV (they do)")
     add("--sheet", metavar="NAME", help="the sheet to read, where a workbook has several")
+    add("--missing", metavar="TEXT", help="what stands for no parent or an unknown level, such as NA")
     add("--decimal", choices=[".", ","], metavar="MARK", help="the decimal mark of the weights: . or ,")
 
 

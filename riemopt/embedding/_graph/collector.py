@@ -4,7 +4,9 @@ import math
 import re
 from array import array
 from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import chain, filterfalse
 from typing import Any
 
 import numpy as np
@@ -37,12 +39,14 @@ class EdgeCollector:
         direction_stated: Whether the input says which end is the child, and it is not merely the first.
         doubts: Reasons to think that this is not the graph that was meant.
         titles: The titles of nodes. Those of names that no edge mentions are left out.
+        retitled: A second title, for each node that was given one.
     """
 
     def __init__(self, lengths: bool = False) -> None:
         self.lengths, self.both_ways, self.direction_stated = lengths, False, True
         self.index: dict[str, int] = {}
         self.titles: dict[str, str] = {}
+        self.retitled: dict[str, str] = {}
         self.notes: list[str] = []
         self.doubts: list[str] = []
         self.dropped: Counter[str] = Counter()
@@ -50,6 +54,10 @@ class EdgeCollector:
 
     def node(self, name: str) -> int:
         return self.index.setdefault(name, len(self.index))
+
+    def entitle(self, name: str, title: str) -> None:
+        if self.titles.setdefault(name, title) != title:
+            self.retitled[name] = title
 
     def add(self, child: str, parent: str, number: float = 1.0, where: str = "") -> None:
         if not 0 <= number < math.inf:
@@ -61,7 +69,9 @@ class EdgeCollector:
         elif number == 0 and not self.lengths:
             self.dropped["zero-weight edge"] += 1
         else:
-            self._ends.extend((self.node(child), self.node(parent)))
+            index = self.index
+            self._ends.append(index.setdefault(child, len(index)))
+            self._ends.append(index.setdefault(parent, len(index)))
             self._numbers.append(number)
 
     def __len__(self) -> int:
@@ -92,16 +102,16 @@ class EdgeCollector:
         if self.lengths:
             lengths, matrix.data = np.abs(matrix.data), np.ones(matrix.nnz)
         labels = {name: title for name, title in self.titles.items() if name in self.index and title != name}
-        check_unicode([*self.index, *labels.values()])
+        check_unicode(chain(self.index, labels.values()))
         notes = [*self.notes, *[f"dropped {dropped}"] * bool(dropped), *self.doubts]
         return Collected(list(self.index), matrix, notes, self.doubts, labels, lengths)
 
 
-def check_unicode(names: list[str]) -> None:
+def check_unicode(names: Iterable[str]) -> None:
     """Refuse a name that no encoding can write."""
     surrogate = re.compile("[\ud800-\udfff]")
-    for name in names:
-        if not name.isascii() and surrogate.search(name):
+    for name in filterfalse(str.isascii, names):
+        if surrogate.search(name):
             raise ValueError(
                 f"the name {name[:40]!a} holds a lone surrogate, which is not text; "
                 "was it decoded with the wrong encoding?"

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 _CHILD = "child children hyponym subclass subtype subcategory sub descendant narrower"
 _PARENT = (
@@ -28,6 +29,14 @@ _ID_WORDS = {"id", "ids", "code", "codes", "key", "uid", "taxid"}
 _LABEL_WORDS = {"name", "names", "label", "labels", "title", "titles", "text"}
 _LENGTH_TITLES = {"length", "branchlength", "edgelength", "distance", "dist"}
 _RELATION_TITLES = {"relation", "relations", "rel", "predicate", "relationship", "relationtype", "edgetype"}
+_RELATION_TITLES |= {"relationshipid", "relationshiptype"}
+# Beside the ends of an arrow, these may name its relation, or only describe it.
+_KIND_TITLES = {"type", "typeid", "kind", "interaction", "label", "key"}
+_NUMBERED_LEVEL = re.compile(r"(level|lvl|l|tier|depth|rank|cat|category|categorylevel)\d+(name|title)?")
+_NAMED_LEVEL = re.compile(
+    r"(super|sub|main)*(domain|kingdom|phylum|division|class|order|family|tribe|genus|species|category"
+    r"|department|segment|sector|section|group|commodity)"
+)
 # A longer cell is no title, and the patterns below would take time in the square of its length.
 _LONGEST_TITLE = 200
 
@@ -48,14 +57,20 @@ class Columns:
 def title_words(title: str) -> list[str]:
     if len(title) > _LONGEST_TITLE:
         return []
-    title = re.sub(r"\(.*\)|\[.*\]", "", unicodedata.normalize("NFKC", title))
+    title = re.sub(r"\(.*\)|\[.*\]|^(dwc|col|rdfs|skos):", "", unicodedata.normalize("NFKC", title))
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", title).lower()
+    spaced = re.sub(r"^parent ?\d(?= |$|id)", "parent ", spaced)  # a second parent is a parent too
     return re.findall(r"\w+", _RUN_TOGETHER.sub(r"\1 \2", spaced))
 
 
 def title_role(title: str) -> str | None:
-    """What a title such as `Parent ID` or `child_name` says of its column."""
+    """What a title such as `Parent ID`, `child_name` or `parentNameUsageID` says of its column."""
     words = title_words(title)
+    refers_up = words[:1] in (["parent"], ["broader"]) and words[-1] in {*_ID_WORDS, "uri", "iri"}
+    return "parent" if refers_up else _plain_role(words)
+
+
+def _plain_role(words: list[str]) -> str | None:
     if "".join(words) in _ROLES:
         return _ROLES["".join(words)]
     roles = {_ROLES.get(word) for word in words if word != "edge"}
@@ -83,8 +98,32 @@ def is_length_title(title: str) -> bool:
     return "".join(title_words(title)) in _LENGTH_TITLES
 
 
-def is_relation_title(title: str) -> bool:
-    return "".join(title_words(title)) in _RELATION_TITLES
+def level_columns(titles: Sequence[str]) -> list[int]:
+    """The columns whose titles are those of levels, such as `Tier 1` or `Kingdom`."""
+    words = ["".join(title_words(title)) for title in titles]
+    numbered = [i for i, word in enumerate(words) if _NUMBERED_LEVEL.fullmatch(word)]
+    ranked = [i for i, word in enumerate(words) if _NAMED_LEVEL.fullmatch(word)]
+    numbered.sort(key=lambda i: int(re.sub(r"\D", "", words[i])))
+    return numbered if len(numbered) > 1 else ranked if len(ranked) > 2 else []
+
+
+def holds_relations(title: str, edges: Iterable[Iterable[Any]], asked: bool) -> bool:
+    """Whether a column or an attribute names the relation of each edge.
+
+    Args:
+        title: Its title.
+        edges: The two ends of each edge, and its value there. They settle a title such as `type`: it must
+            have a few values, in a graph that is no forest, which it would be under one relation.
+        asked: Whether the user asked for a relation. Several values are then enough.
+    """
+    word = "".join(title_words(title))
+    if word not in _KIND_TITLES:
+        return word in _RELATION_TITLES
+    rows = [tuple(edge) for edge in edges]
+    tails, heads, kinds = ({str(row[i]) for row in rows} for i in range(3))
+    is_tangled = max(len(tails), len(heads)) < len({row[:2] for row in rows})
+    are_words = word == "typeid" or any(re.search(r"[^\W\d]", kind) for kind in kinds - {"None"})
+    return len(kinds) > 1 and (asked or (are_words and is_tangled and 2 * len(kinds) <= len(rows)))
 
 
 def named_columns(
@@ -115,7 +154,7 @@ def named_columns(
         named = (children or parents)[0]
         alike = [i for i in nodes if title_words(titles[i])[-1] == title_words(titles[named])[-1]]
         ids = [i for i in nodes if is_id_title(titles[i])]
-        own = _referred_to(named, alike + nodes + others, rows) or alike or ids or nodes or others
+        own = _referred_to(named, alike + nodes + others, titles, rows) or alike or ids or nodes or others
         children, parents = children or own, parents or own
         # In a row for each node, a `count` or a `score` is the node's.
         weights = [i for i in weights if "weight" in titles[i].lower() or not nodes]
@@ -127,20 +166,35 @@ def named_columns(
 
 
 def _prefer_id(columns: list[int], titles: Sequence[str]) -> list[int]:
-    """Of `parent_id` and `parent_name`, the first."""
-    ids = [i for i in columns if is_id_title(titles[i])]
-    stems = {tuple(title_words(titles[i])[:1]) for i in columns}
-    return ids if len(ids) == len(stems) == 1 else columns
+    """Of `parent_id` and `parent_name`, or `parent` and `parentLabel`, the first."""
+    words = {i: title_words(titles[i]) for i in columns}
+    plain = [i for i in columns if _plain_role(words[i])] or columns
+    ids = [i for i in plain if is_id_title(titles[i])] or [
+        i for i in plain if words[i][-1] not in _LABEL_WORDS
+    ]
+    return ids if len(ids) == len({words[i][0] for i in plain}) == 1 else plain
 
 
-def _referred_to(named: int, candidates: list[int], rows: Iterable[Sequence[str]]) -> list[int]:
-    """The first candidate that holds the most values of the column `named`, if that is half of them."""
-    values: dict[int, set[str]] = {i: set() for i in [*candidates, named]}
-    for row in rows if len(values) > 2 else ():
-        for i, cell in enumerate(row):
-            if cell and i in values:
-                values[i].add(cell)
-    wanted = values.pop(named)
-    found = {i: len(cells & wanted) for i, cells in values.items()}
-    best = max(found.values(), default=0)
-    return [i for i in found if found[i] == best][:1] if 2 * best >= len(wanted) > 0 else []
+def _referred_to(
+    named: int, candidates: list[int], titles: Sequence[str], rows: Iterable[Sequence[str]]
+) -> list[int]:
+    """The candidate that holds the most values of the column `named`, if that is half of them.
+
+    Row numbers hold such values as well as the true ids do, so another column of ids that fits is given too.
+    """
+    columns: dict[int, list[str]] = {i: [] for i in [*candidates, named]}
+    for row in rows if len(columns) > 2 else ():
+        for i, cells in columns.items():
+            cells.append(row[i] if i < len(row) else "")
+    wanted = set(columns.pop(named)) - {""}
+    found = {i: len(wanted.intersection(cells)) for i, cells in columns.items()}
+    fitting = sorted((i for i in found if 2 * found[i] >= len(wanted) > 0), key=lambda i: -found[i])
+    if not fitting:
+        return []
+    # `parent_category_id` refers to `category_id`, and `parent_code` to `code`, whatever an `id` holds.
+    stem = title_words(titles[named])[1:]
+    if own := [i for i in fitting if title_words(titles[i]) == stem and stem not in ([], ["id"])]:
+        return own[:1]
+    best, *rest = fitting
+    rivals = [i for i in rest if is_id_title(titles[i]) and len(set(columns[i])) > len(wanted) + 1]
+    return [best, *(i for i in rivals if is_id_title(titles[best]) and columns[i] != columns[best])]

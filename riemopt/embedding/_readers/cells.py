@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 
-from .._graph.titles import Columns, names_a_direction, title_role
+from .._graph.titles import names_a_direction, title_role
 from .sheet import Row, Sheet
 
 NUMBER = re.compile(r"[-+−]?[.,]*+\d[\d.,]*+([eE][-+]?\d++)?")
@@ -60,21 +61,13 @@ def _last_comment(sheet: Sheet) -> list[Row]:
     return [Row(row.line, row.filled) if sheet.delimiter == " " else row for row in rows]
 
 
-def chosen_columns(choice: Sequence[str | int], titles: Sequence[str]) -> Columns:
-    """The columns that the user gave, by title or by number from 1."""
-    if len(choice) not in (2, 3):
-        raise ValueError(f"columns must be child, parent and optionally weight, got {list(choice)}")
-    child, parent, *weight = column_positions(choice, titles)
-    return Columns(child, parent, min(weight, default=None))
-
-
 def column_positions(choice: Sequence[str | int], titles: Sequence[str]) -> list[int]:
     folded = [title.casefold() for title in titles]
     positions = []
     for column in (str(column).strip() for column in choice):
         if column.casefold() in folded:
             positions.append(folded.index(column.casefold()))
-        elif column.isdecimal() and int(column) > 0:
+        elif column.isdecimal() and 0 < int(column) < 100_000:
             positions.append(int(column) - 1)
         else:
             known = f"one of {list(titles)} or " if titles else ""
@@ -94,13 +87,10 @@ def parse_weight(text: str, decimal: str | None, line: int, hint: str = "") -> f
     number = text.replace("−", "-")
     if decimal is None and re.fullmatch(r"[1-9]\d{0,2},\d{3}", number):
         raise ValueError(f"line {line}: the weight {text!r} is ambiguous; give --decimal , or .")
-    mark = decimal or "."
-    grouping = "," if mark == "." else "."
+    mark, grouping = (",", ".") if decimal == "," else (".", ",")
     if grouping in number and re.fullmatch(_THOUSANDS[mark], number):
         number = number.replace(grouping, "")
-    try:
-        if grouping in number or "_" in number:
-            raise ValueError
-        return float(number.replace(mark, "."))
-    except ValueError:
-        raise ValueError(f"line {line}: the weight {text[:40]!r} is not a number{hint}") from None
+    with suppress(ValueError):
+        if grouping not in number and "_" not in number:
+            return float(number.replace(mark, "."))
+    raise ValueError(f"line {line}: the weight {text[:40]!r} is not a number{hint}")

@@ -32,16 +32,17 @@ def read(sheet: Sheet, collector: EdgeCollector) -> str:
         found = [i for i, codes in enumerate(cells) if 3 * len(_parents(codes, separator or "")) > len(rows)]
         columns = [i for i in found if "code" in title_words(titles[i])] or found
         if len(columns) != 1:
-            raise ValueError("cannot tell which column has the codes; give --columns CODE,TITLE")
+            raise ValueError("no one column has codes that begin with others; give --columns CODE,TITLE")
         others = [i for i, title in enumerate(titles) if title and i != columns[0]]
         is_untitled = len(others) == 1 or re.search(r"\d", titles[columns[0]])
         columns += others if is_untitled else [i for i in others if is_label_title(titles[i])]
-    label = columns[1] if len(columns) > 1 else None
-    labels = {row.cell(columns[0]).removesuffix("."): row.cell(label) for row in rows}
+    labels = {row.cell(columns[0]).removesuffix("."): row.cell([*columns, None][1]) for row in rows}
     parents = _parents(labels, separator or "")
-    if separator is None and (dotted := _parents(labels, ".")) and dotted != parents:
-        code = next(code for code in parents if parents[code] != dotted.get(code))
-        raise ValueError(f"{code!r} lies under {parents[code]!r} with --separator '', not with --separator .")
+    for mark in ".-/_:" if separator is None else "":
+        marked = _parents(labels, mark) if any(mark in code for code in labels) else {}
+        if marked and (code := next((code for code in labels if marked.get(code) != parents.get(code)), "")):
+            where = f"lies under {parents.get(code)!r} with --separator ''"
+            raise ValueError(f"{code!r} {where}, not with --separator {mark}")
     for code, parent in parents.items():
         collector.add(code, parent)
     collector.titles.update((code, title) for code, title in labels.items() if title)
@@ -50,12 +51,20 @@ def read(sheet: Sheet, collector: EdgeCollector) -> str:
 
 
 def _parents(codes: Collection[str], separator: str) -> dict[str, str]:
-    """For each code that has one, the longest other that begins it and that `separator` follows."""
-    parents = {}
-    for code in codes:
-        ends = range(len(code) - 1, 0, -1) if len(code) <= _LONGEST_CODE else ()
-        if end := next((end for end in ends if code[:end] in codes and code.startswith(separator, end)), 0):
-            parents[code] = code[:end]
+    """For each code, the longest other that begins it and that `separator` follows, or else its range."""
+    halves = ((code, code.split("-")) for code in codes if "-" in code and separator != "-")
+    spans = {code: s for code, s in halves if len(s) == 2 <= len(s[0]) == len(s[1]) and s[0] <= s[1]}
+    parents, ranges = {}, list[str]()
+    # Of those that begin together, such as `A00-B99`, `A00-A09` and `A00`, the widest comes first.
+    widest = sorted(codes, key=lambda code: spans.get(code, [""])[-1], reverse=True)
+    for code in sorted(widest, key=lambda code: spans.get(code, [code])[0]) if spans else codes:
+        while ranges and spans.get(code, [code])[-1] > spans[ranges[-1]][1] + "\uffff":
+            ranges.pop()
+        ends = range(len(code) - 1, 0, -1) if len(code) <= _LONGEST_CODE and code not in spans else ()
+        prefixes = (code[:end] for end in ends if code[:end] in codes and code.startswith(separator, end))
+        if parent := next(prefixes, ranges[-1] if ranges and re.search(r"^.?\d", code) else ""):
+            parents[code] = parent
+        ranges += [code] * (code in spans)
     return parents
 
 

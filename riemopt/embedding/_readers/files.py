@@ -21,6 +21,7 @@ _XML = r"(?s:<\?.*?\?>\s*|<!--.*?-->\s*|<!DOCTYPE[^>[]*(?:\[.*?\]\s*)?>\s*)*+<(?
 _TURTLE = r"(?:#.*\s+)*+(?:@prefix|@base|(?i:prefix)\s+\S*:\s*<|(?:<\w+:\S*>\s+){2}\S.*[.;,]\s*(?:\n|\Z))"
 _LD = r'[\s[]*\{\s*"@(?:context|graph|id)"'
 _NEWICK = r"(?s)(\[[^\]]*+\]\s*)?\((?=.*\)).*;\s*+\Z"
+_PAJEK = r"(?i)(?:%.*\s+)*+\*(?:vertices|network)\s"
 _JSON = r'(\[\s*)?\{\s*"|\[\s*\[\s*["\d]'
 # For each format: its reader, the options that it heeds, the suffixes of its files, and how they begin.
 _STANDARD: dict[str, tuple[Callable[[Source, EdgeCollector], str], str, str, str]] = {
@@ -32,10 +33,10 @@ _STANDARD: dict[str, tuple[Callable[[Source, EdgeCollector], str], str, str, str
     "newick": (phylogenies.read_newick, "", ".nwk .newick .tre .nhx .treefile", _NEWICK),
     "nexus": (partial(phylogenies.read_newick, format="NEXUS"), "", ".nex .nexus .nxs", r"(?i)#NEXUS\b"),
     "phyloxml": (phylogenies.read_phyloxml, "", ".phyloxml", f"{_XML}phyloxml"),
-    "gml": (networks.read_gml, "columns", ".gml", r"(?:(?:Creator|Version) .*\s+)*graph\s*\[\s"),
-    "graphml": (networks.read_graphml, "columns", ".graphml", f"{_XML}graphml"),
+    "gml": (networks.read_gml, "columns relation", ".gml", r"(?:(?:Creator|Version) .*\s+)*graph\s*\[\s"),
+    "graphml": (networks.read_graphml, "columns relation", ".graphml", f"{_XML}graphml"),
     "gexf": (networks.read_gexf, "columns relation", ".gexf", f"{_XML}gexf"),
-    "pajek": (networks.read_pajek, "columns", ".net .paj", r"(?i)(?:%.*\s+)*+\*(?:vertices|network)\s"),
+    "pajek": (networks.read_pajek, "columns relation", ".net .paj", _PAJEK),
     "mtx": (networks.read_matrix_market, "columns", ".mtx", "%%MatrixMarket"),
 }
 FORMATS = [*LAYOUTS, *_STANDARD]
@@ -56,6 +57,7 @@ def read_edges(
     relation: str | Sequence[str] = (),
     separator: str | None = None,
     sheet: str | None = None,
+    missing: str | None = None,
     lengths: bool = False,
     check: bool = True,
 ) -> Edges:
@@ -76,6 +78,7 @@ def read_edges(
         relation: The relation or relations to keep, where a file has several.
         separator: What stands between the steps of a path or a code, such as `"/"`.
         sheet: The sheet to read, where a workbook has several.
+        missing: What the file writes for no parent or an unknown level, such as `"NA"`.
         lengths: Read the number on each edge as its length, for `fit_distances`. The graph is not checked.
         check: Turn round a hierarchy that is upside down, and refuse a directed graph that is no hierarchy.
             Give `False` for another kind of graph, or for a part of one, such as held-out edges.
@@ -93,10 +96,10 @@ def read_part(source: Any, whole: Edges, format: str | None = None, **options: A
     """Some edges for the model of `whole`. They need not be a hierarchy themselves."""
     with _opened(source, **options) as opened:
         reading = _read(opened, format, lengths=False, check=False)
-        if whole.turned and not (reading.direction_stated or reading.upside_down):
-            hint = "give --columns 2,1 if it has too, or else --columns 1,2"
-            raise ValueError(f"the model's own file had the parent first, and this one does not say; {hint}")
-    return reading.upright() if whole.turned else reading.edges
+        if not reading.direction_stated and whole.turned != reading.upside_down:
+            which = "the model's own file had" if whole.turned else "unlike the model's own, it seems to have"
+            raise ValueError(f"{which} the parent first; give --columns 2,1 if this has, or else 1,2")
+    return reading.upright()
 
 
 def read_distances(source: Any, format: str | None = None, **options: Any) -> tuple[Any, list[str] | None]:
@@ -152,7 +155,7 @@ def _standard_format(source: Source) -> str | None:
         return None
     text = source.decoded("replace").lstrip("\ufeff \t\r\n")
     signed = [name for name, (*_, signature) in _STANDARD.items() if re.match(signature, text)]
-    if not signed and re.match(r"<\?xml|<!DOCTYPE|(?:Prefix|Ontology)[(:]", text):
+    if not signed and re.match(r"<\?xml|<!DOCTYPE|(?:Prefix|Ontology)[(:]" + "|<" * (suffix == ".xml"), text):
         raise ValueError("this markup is none of GraphML, GEXF, phyloXML, RDF/XML, Turtle and OWL/XML")
     named = (name for name, (*_, suffixes, _) in _STANDARD.items() if suffix in suffixes.split())
     return signed[0] if signed else next(named, None)

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._graph.collector import EdgeCollector
-from .._graph.titles import is_id_title, is_label_title, title_role
+from .._graph.titles import is_id_title, is_label_title, title_role, title_words
 from . import ontologies
-from .sheet import Grid, Row
+from .sheet import Row, Sheet
 from .source import Source, parsing
 from .table import SEVERAL, EdgeTable
 from .tree import TOP, TitledTree
@@ -23,19 +23,32 @@ class _Number(str):
 
 
 def read(source: Source, collector: EdgeCollector) -> str:
-    decoder = json.JSONDecoder(parse_int=_Number, parse_float=_Number, parse_constant=_Number)
+    numbers: dict[str, Any] = dict.fromkeys(["parse_int", "parse_float", "parse_constant"], _Number)
+    decoder = json.JSONDecoder(object_pairs_hook=_object, **numbers)
     values, position, filled, text = [], 0, re.compile(r"\S"), source.text
     with parsing("JSON"):
         while start := filled.search(text, position):
             value, position = decoder.raw_decode(text, start.start())
             values.append(value)
     top = _unwrap(values[0]) if len(values) == 1 else values
+    collector.both_ways = any(isinstance(v, dict) and v.get("directed") is False for v in values[:1])
     if isinstance(top, dict) and isinstance(top.get("graphs"), list):
         return ontologies.read_obo_graphs(top["graphs"], source, collector)
     if isinstance(top, dict) and (not _is_node(top) or sum(_cell(v) in top for v in top.values()) > 1):
         return f"JSON, {_read_mapping(top, source, collector)}"
-    items = _as_list(top)
-    return f"JSON, {(_read_nested if _are_nested(items) else _read_records)(items, source, collector)}"
+    # Beside a parent's name, only a member that is titled so holds the children.
+    keys = {key for item in _as_list(top) for key in _branches(item)}
+    is_nested = "child" in map(title_role, keys) or (keys and not _name_parents(_as_list(top)))
+    return f"JSON, {(_read_nested if is_nested else _read_records)(_as_list(top), source, collector)}"
+
+
+def _object(members: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A key that comes again with another value keeps both."""
+    merged: dict[str, Any] = {}
+    for key, value in members:
+        if (known := merged.setdefault(key, value)) is not value and known != value:
+            merged[key] = _as_list(known) + _as_list(value)
+    return merged
 
 
 def _as_list(value: Any) -> list[Any]:
@@ -53,17 +66,15 @@ def _name_parents(items: list[Any]) -> bool:
 
 
 def _own(node: dict[str, Any], has_title: Callable[[str], bool]) -> str:
-    return next((v.strip() for key, v in node.items() if isinstance(v, str) and has_title(key)), "")
+    """Of `atlas_id`, `parent_id` and `id`, the one with the fewest words is the node's own."""
+    keys = (k for k, v in node.items() if isinstance(v, str) and has_title(k) and title_role(k) != "parent")
+    return next((node[key].strip() for key in sorted(keys, key=lambda key: len(title_words(key)))), "")
 
 
-def _is_node(value: Any) -> bool:
-    """Whether this is an object that describes one node or edge, and not a mapping whose keys are nodes."""
-    members = value if isinstance(value, dict) else {}
-    return bool(_own(members, is_label_title) or _own(members, is_id_title) or _name_parents([members]))
-
-
-def _has_children(value: Any) -> bool:
-    return isinstance(value, dict) and "children" in value
+def _is_node(value: Any, key: str | None = None) -> bool:
+    """Whether an object has `key` or describes one node or edge, and is no mapping whose keys are nodes."""
+    node = value if isinstance(value, dict) else {}
+    return bool(key in node or _own(node, is_label_title) or _own(node, is_id_title) or _name_parents([node]))
 
 
 def _branches(node: Any) -> dict[str, list[Any]]:
@@ -72,25 +83,21 @@ def _branches(node: Any) -> dict[str, list[Any]]:
     return {key: v for key, v in lists.items() if title_role(key) != "parent" and any(map(_is_node, v))}
 
 
-def _are_nested(items: list[Any]) -> bool:
-    """Whether objects hold their children. Beside a parent's name, only a member that is titled so does."""
-    keys = {key for item in items for key in _branches(item)}
-    return "child" in map(title_role, keys) or (bool(keys) and not _name_parents(items))
-
-
 def _unwrap(value: Any) -> Any:
-    """The list inside a node-link graph or `{"version": 3, "items": [...]}`, or records under their ids."""
+    """The records inside a node-link graph or `{"items": [...]}`, under their ids, or saved as columns."""
     if not isinstance(value, dict) or "graphs" in value:
         return value
     if isinstance(links := value.get("links", value.get("edges")), list) and _name_parents(links):
         return links
-    if value and all(_is_node(item) or _has_children(item) for item in value.values()):
+    columns = [[*v.values()] if isinstance(v, dict) else v if type(v) is list else [] for v in value.values()]
+    if "parent" in map(title_role, value) and len({*map(len, columns)}) == 1 < len(value) <= len(columns[0]):
+        return [dict(zip(value, cells, strict=True)) for cells in zip(*columns, strict=True)]
+    if value and all(_is_node(item, "children") for item in value.values()):
         return [{"id": key} | item for key, item in value.items()] if len(value) > 1 else [*value.values()]
     branches = _branches(value)
     if len(branches) != 1 or (_is_node(value) and "child" in map(title_role, branches)):
         return value
-    (items,) = branches.values()
-    return items if not _is_node(value) or _name_parents(items) else value
+    return next((items for items in branches.values() if not _is_node(value) or _name_parents(items)), value)
 
 
 def _read_records(items: list[Any], source: Source, collector: EdgeCollector) -> str:
@@ -105,7 +112,7 @@ def _read_records(items: list[Any], source: Source, collector: EdgeCollector) ->
     rows = [Row(n, [*map(_cell, map(item.get, keys) if keys else item)]) for n, item in enumerate(items, 1)]
     source.options.header, source.options.decimal = bool(keys), "."
     try:
-        table = EdgeTable(Grid(source, "records", [Row(0, keys), *rows]), collector)
+        table = EdgeTable(Sheet(source, kind="records", grid=[Row(0, keys), *rows]), collector)
         if keys and table.positional:
             raise ValueError(f"cannot tell the child and parent among {keys[:30]}; choose with --columns")
         return table.read()
@@ -141,17 +148,21 @@ def _read_mapping(mapping: dict[str, Any], source: Source, collector: EdgeCollec
         for key, item in (pair for pair in pairs if pair[1]):
             collector.add(*((str(item), key) if downward else (key, str(item))))
         return f"a mapping from each {'parent to its children' if downward else 'child to its parents'}"
-    tree = TitledTree(DEEPEST)
+    tree, objects = TitledTree(DEEPEST), []
     pending: list[tuple[Any, int]] = [(mapping, TOP)]
     while pending:
         value, parent = pending.pop()
-        if _is_node(value) or _has_children(value):
+        if _is_node(value, "children"):
             raise ValueError(f"cannot tell whether the keys {list(value)[:5]} are nodes, or describe one")
         if isinstance(value, dict):
+            objects += [value] * bool(value)
             nodes = [(below, tree.descend([key], parent)) for key, below in value.items()]
             pending += [pair for pair in nodes if not isinstance(pair[0], _Number)]  # a number is a size
         elif isinstance(value, list):
             pending += [(item, parent) for item in reversed(value)]
         elif isinstance(value, str) and value:
             tree.descend([str(value)], parent)
+    for key, uses in Counter(key for keys in objects for key in keys).most_common(1):
+        if uses > 3 and 3 * uses > len(objects):
+            collector.doubts.append(f"{key[:40]!r} comes in {uses:,} places, so it may only describe nodes")
     return f"nested objects whose keys are nodes; {tree.collect(collector)}"

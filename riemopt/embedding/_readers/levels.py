@@ -3,18 +3,14 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
+from itertools import pairwise
 
 from .._graph.collector import EdgeCollector
-from .._graph.titles import is_id_title, title_words
+from .._graph.shape import NO_NODE
+from .._graph.titles import is_id_title, level_columns
 from .cells import DEEPEST_HEADER, NUMBER, column_positions, given_header
 from .sheet import Row, Sheet
 from .tree import TOP, TitledTree
-
-_NUMBERED_LEVEL = re.compile(r"(level|lvl|l|tier|depth|rank|cat|category|categorylevel)\d+(name|title)?")
-_NAMED_LEVEL = re.compile(
-    r"(super|sub|main)*(domain|kingdom|phylum|division|class|order|family|tribe|genus|species|category"
-    r"|department|segment|sector|section|group|commodity)"
-)
 
 
 def fits(sheet: Sheet) -> bool:
@@ -40,42 +36,34 @@ def are_nested(paths: Iterable[list[str]]) -> bool:
 
 def read(sheet: Sheet, collector: EdgeCollector) -> str:
     tree, (header, levels, id_column) = TitledTree(), _layout(sheet)
-    above: list[int] = []
+    above, repeats, blank_start = list[int](), False, 0
     for row in sheet.rows(header, collector.dropped):
         if header and any(row.cells[len(header.cells) :]):
             raise ValueError(f"line {row.line} has too many columns; quote a title that holds the delimiter")
         cells = [row.cell(i) for i in levels] if levels else row.cells[id_column is not None :]
-        if any(cells):
-            above = _follow(tree, cells, above)
-            tree.give_id(above[-1], row.cell(id_column))
+        if not any(known := ["" if cell == sheet.options.missing else cell for cell in cells]):
+            continue
+        # Leading blanks repeat the row above, as merged cells are saved.
+        start = next(i for i, cell in enumerate(cells) if cell)
+        nodes = [above[min(i, len(above) - 1)] if above else TOP for i in range(start)]
+        for cell in known[start:]:
+            nodes.append(tree.descend([cell] * bool(cell), nodes[-1] if nodes else TOP))
+        repeats |= not start and above[:1] == nodes[:1]
+        above, blank_start = nodes, blank_start or row.line * bool(start and above)
+        tree.give_id(above[-1], row.cell(id_column))
+    if repeats and blank_start:
+        doubt = "may be unknown, or repeat the row above; other rows write their root out"
+        collector.doubts.append(f"the blank levels that begin line {blank_start} {doubt}")
     which = f"columns {', '.join(str(i + 1) for i in levels)}" if levels else "the columns"
     naming = tree.collect(collector)
     collector.doubt_lone_ends(first=header is None and sheet.options.header is None, last=True)
     return f"levels, {sheet.describe(header)}; {which} go from the root down; {naming}"
 
 
-def _follow(tree: TitledTree, cells: list[str], above: list[int]) -> list[int]:
-    """The node at each level of a row. Leading blanks repeat the row `above`, as merged cells are saved."""
-    filled = [i for i, cell in enumerate(cells) if cell]
-    nodes = [above[min(i, len(above) - 1)] if above else TOP for i in range(filled[0])]
-    for cell in cells[filled[0] : filled[-1] + 1]:
-        parent = nodes[-1] if nodes else TOP
-        nodes.append(tree.descend([cell], parent) if cell else parent)
-    return nodes
-
-
-def _level_columns(titles: list[str]) -> list[int]:
-    words = ["".join(title_words(title)) for title in titles]
-    numbered = [i for i, word in enumerate(words) if _NUMBERED_LEVEL.fullmatch(word)]
-    ranked = [i for i, word in enumerate(words) if _NAMED_LEVEL.fullmatch(word)]
-    numbered.sort(key=lambda i: int(re.sub(r"\D", "", words[i])))
-    return numbered if len(numbered) > 1 else ranked if len(ranked) > 2 else []
-
-
 def level_header(sheet: Sheet) -> Row | None:
     """The row whose titles are those of levels, such as `Tier 1` or `Kingdom`."""
     for row in [] if sheet.options.header is False else sheet.sample[:DEEPEST_HEADER]:
-        if titles := {row.cells[i] for i in _level_columns(row.cells)}:
+        if titles := {row.cells[i] for i in level_columns(row.cells)}:
             others = (other for other in sheet.sample if other.cells != row.cells)
             return row if all(titles.isdisjoint(other.cells) for other in others) else None
     return None
@@ -96,9 +84,14 @@ def _layout(sheet: Sheet) -> tuple[Row | None, list[int], int | None]:
         if is_widest and all(uses[cell] == 1 for cell in rows[0].filled):
             raise ValueError(f"line {rows[0].line} may be titles, or a branch; give --header or --no-header")
     titles = header.cells if header else []
-    levels = _level_columns(titles) if options.columns is None else column_positions(options.columns, titles)
+    levels = level_columns(titles) if options.columns is None else column_positions(options.columns, titles)
+    for i, j in pairwise(i for i in levels if options.columns is None and not re.search(r"\d", titles[i])):
+        pairs = {(row.cell(i), row.cell(j)) for row in sheet.rows(header)}
+        pairs = {p for p in pairs if all(c and c != options.missing and not NO_NODE.fullmatch(c) for c in p)}
+        if len(pairs) == len(dict(pairs)) > len({lower for _, lower in pairs}):
+            hint = "give --format levels, and --columns from the root down"
+            raise ValueError(f"the level {titles[j]!r} seems to lie above {titles[i]!r}; {hint}")
     ids = [i for i, title in enumerate(titles) if is_id_title(title) and i not in levels]
-    if not ids and not levels and _has_ids(rows):
-        ids = [0]
+    ids = ids or [0] * (not levels and _has_ids(rows))
     levels = levels or [i for i in range(len(titles)) if i not in ids]
     return header, levels, ids[0] if len(ids) == 1 else None

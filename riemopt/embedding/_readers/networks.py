@@ -4,11 +4,12 @@ import csv
 import io
 import re
 from collections import Counter
+from itertools import compress, pairwise
 from typing import Any
 from xml.etree import ElementTree
 
 from .._graph.collector import EdgeCollector
-from .._graph.titles import is_length_title
+from .._graph.titles import holds_relations, is_length_title
 from .cells import NUMBER
 from .source import Source, library, parsing
 
@@ -28,7 +29,7 @@ def read_graphml(source: Source, collector: EdgeCollector) -> str:
         edges = sum(node.tag.rpartition("}")[2] == "edge" for _, node in ElementTree.iterparse(source.xml()))
     if missing := edges - graph.number_of_edges():
         raise ValueError(f"{missing:,} of its edges lie in nested or further graphs; save it as a flat one")
-    return f"GraphML; {_collect(graph, source, collector)}"
+    return f"GraphML; {_collect(graph, source, collector, by_label=False)}"
 
 
 def read_gexf(source: Source, collector: EdgeCollector) -> str:
@@ -36,13 +37,8 @@ def read_gexf(source: Source, collector: EdgeCollector) -> str:
         graph = library("networkx").read_gexf(source.xml())
     # GEXF also has its own way to give a hierarchy, beside the edges.
     above = {node: [data.get("pid"), *data.get("parents", ())] for node, data in graph.nodes(data=True)}
-    nesting = [(node, parent) for node in above for parent in above[node] if parent is not None]
-    relations, kept = source.relations(+Counter(edges=graph.number_of_edges(), parents=len(nesting)))
-    if "parents" in relations:
-        if "edges" not in relations:
-            graph = library("networkx").create_empty_copy(graph).to_directed()
-        graph.add_edges_from(nesting)
-    return f"GEXF; {kept}; {_collect(graph, source, collector)}"
+    nesting: Any = [(node, parent, {}) for node in above for parent in above[node] if parent is not None]
+    return f"GEXF; {_collect(graph, source, collector, by_label=False, nesting=nesting)}"
 
 
 def read_matrix_market(source: Source, collector: EdgeCollector) -> str:
@@ -67,10 +63,10 @@ def read_matrix_market(source: Source, collector: EdgeCollector) -> str:
 
 def read_pajek(source: Source, collector: EdgeCollector) -> str:
     """NetworkX's reader merges vertices that share a label, and takes a list of arcs for a weighted one."""
-    graph, section, row = library("networkx").MultiDiGraph(), "", 0
-    for number, line in enumerate((" ".join(line.split()) for line in source.lines), 1):
-        if line.startswith("*"):
-            section, row = line.split()[0].lower(), 0
+    graph, section, row, sections = library("networkx").MultiDiGraph(), "", 0, set()
+    for number, line in enumerate((" ".join(line.split()) for line in source.lines()), 1):
+        if line.startswith("*"):  # maybe with a relation, as in `*Arcs :2 "part of"`
+            section, row, kind = line.split()[0].lower(), 0, re.sub(r'^[^:]*(:\d* "?|:)?|"$', "", line)
         elif line and not line.startswith("%"):
             with parsing(f"Pajek on line {number}"):
                 cells, row = next(csv.reader([line], delimiter=" ", strict=True)), row + 1
@@ -86,31 +82,36 @@ def read_pajek(source: Source, collector: EdgeCollector) -> str:
                     edges = [(row, head, float(cell)) for head, cell in enumerate(cells, 1) if float(cell)]
                 else:
                     raise ValueError(f"only vertices, arcs, edges and a matrix are read, not {section!r}")
-            graph.add_weighted_edges_from(edges, undirected=section.startswith("*edges"))
-    kinds = {undirected for *_, undirected in graph.edges(data="undirected")}
-    if len(kinds) > 1:
+            graph.add_weighted_edges_from(edges, relation=dict(pairwise(cells)).get("relation", kind))
+            sections.add(section.startswith("*edges"))
+    if len(sections) > 1:
         raise ValueError("it has both arcs and undirected edges; save the hierarchy's arcs alone")
-    graph = graph.to_undirected() if True in kinds else graph
+    graph = graph.to_undirected() if True in sections else graph
     return f"Pajek; {_collect(graph, source, collector, by_label=True)}"
 
 
-def _collect(graph: Any, source: Source, collector: EdgeCollector, by_label: bool = False) -> str:
+def _collect(graph: Any, source: Source, collector: EdgeCollector, by_label: bool, nesting: Any = ()) -> str:
     """`by_label` says that ids are only positions in the file, so labels are the names where they can be."""
     labels = {node: str(data.get("label") or data.get("name") or "") for node, data in graph.nodes(data=True)}
     by_label = by_label and all(labels.values()) and len(set(labels.values())) == len(labels)
     names, turned = labels if by_label else {node: str(node) for node in graph}, source.is_reversed()
-    for tail, head, given in graph.edges(data=True):
-        data = graph.graph.get("edge_default", {}) | given
-        keys = [*filter(is_length_title, data if collector.lengths else ()), "weight", "value"]
-        number = next((data[key] for key in keys if key in data), 1.0)
-        child, parent = (names[head], names[tail]) if turned else (names[tail], names[head])
+    edges = [(*ends, graph.graph.get("edge_default", {}) | data) for *ends, data in graph.edges(data=True)]
+    asked, is_hierarchy = bool(source.options.relation), graph.is_directed() and not collector.lengths
+    keys = dict.fromkeys(key for *_, data in edges for key in data if asked or is_hierarchy)
+    kind = next((k for k in keys if holds_relations(k, ((a, b, d.get(k)) for a, b, d in edges), asked)), None)
+    kinds = [str(data.get(kind, "edges")) for *_, data in edges] + ["parents"] * len(nesting)
+    relations, kept = source.relations(Counter(kinds))
+    for tail, head, data in compress([*edges, *nesting], map(relations.__contains__, kinds)):
+        titles = [*filter(is_length_title, data if collector.lengths else ()), "weight", "value"]
+        number = next((data[title] for title in titles if title in data), 1.0)
+        child, parent = (names.get(end, str(end)) for end in ((head, tail) if turned else (tail, head)))
         if not NUMBER.fullmatch(str(number)):
             raise ValueError(f"the weight {number!r} from {child!r} to {parent!r} is not a number")
         collector.add(child, parent, float(number))
     collector.titles.update((names[node], title) for node, title in labels.items() if title)
-    collector.dropped["lone node"] += len(graph) - len(collector.index)
-    collector.both_ways = not graph.is_directed()
+    collector.dropped["lone node"] += len({*names.values()} - collector.index.keys())
+    collector.both_ways = not graph.is_directed() and relations != {"parents"}
     collector.direction_stated = collector.both_ways or source.options.columns is not None
     arrows = f"arrows point to the {'child' if turned else 'parent'}"
-    direction = "the graph is undirected, so each edge goes both ways" if collector.both_ways else arrows
-    return f"{direction}; nodes are named by {'label' if by_label else 'id'}"
+    how = "the graph is undirected, so each edge goes both ways" if collector.both_ways else arrows
+    return f"{kept}; " * (len(set(kinds)) > 1) + f"{how}; nodes are named by {'label' if by_label else 'id'}"

@@ -12,6 +12,7 @@ from .source import Source, library, parsing
 _CLAUSE = re.compile(r"([\w-]++)\s*+:((?:[^\\!{]|\\.?|\{(?![^}]*=))*+)(\{.*)?")
 _BASE = "file:///"  # for relative IRIs, where the file gives no base
 _OWL = "{http://www.w3.org/2002/07/owl#}"
+_NOTHING = "http://www.w3.org/2002/07/owl#Nothing"  # reasoners put it under every leaf
 _LANG, _XML_BASE = (f"{{http://www.w3.org/XML/1998/namespace}}{name}" for name in ("lang", "base"))
 
 
@@ -33,7 +34,7 @@ class Terms:
             self.obsolete.add(term)
 
     def collect(self, source: Source, collector: EdgeCollector) -> str:
-        edges = [edge for edge in self.edges if self.obsolete.isdisjoint(edge[::2])]
+        edges = [edge for edge in self.edges if self.obsolete.isdisjoint(edge[::2]) and edge[0] != _NOTHING]
         relations, kept = source.relations(Counter(e[1] for e in edges), "is_a", "subClassOf", "broader")
         for child, _, parent in (edge for edge in edges if edge[1] in relations):
             collector.add(child, parent)
@@ -48,7 +49,7 @@ class Terms:
 def read_obo(source: Source, collector: EdgeCollector) -> str:
     terms, start = Terms(), 0
     stanzas: dict[int, list[tuple[str, str]]] = {}
-    for number, line in enumerate(map(str.strip, source.lines), 1):
+    for number, line in enumerate(map(str.strip, source.lines()), 1):
         if line.startswith("["):
             start = number if line.startswith("[Term]") else 0
         elif start and line and not line.startswith("!"):
@@ -91,7 +92,8 @@ def read_rdf(source: Source, collector: EdgeCollector) -> str:
     syntax = next((name for name, start in starts.items() if re.match(start, text)), other)
     with parsing("RDF"):
         if syntax == "RDF_XML":
-            ElementTree.XMLParser(target=object()).feed(text)  # refuses entities that expand without bound
+            # Oxigraph lets pass a file that was cut short, and entities that expand without bound.
+            ElementTree.XML(text, ElementTree.XMLParser(target=object()))
         for quad in oxigraph.parse(text, getattr(oxigraph.RdfFormat, syntax), base_iri=_BASE, lenient=True):
             term, tag, end = quad.subject, _local(quad.predicate.value), quad.object
             if isinstance(term, oxigraph.NamedNode) and isinstance(end, oxigraph.NamedNode):

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from .._graph.collector import EdgeCollector
 from .._graph.titles import is_id_title, title_words
@@ -11,12 +12,13 @@ from .levels import are_nested
 from .sheet import Row, Sheet
 from .tree import TOP, TitledTree
 
-_SEPARATORS = {"paths": (" > ", " >> ", " » ", " › ", ">"), "lineages": (";", "|")}
+_SEPARATORS = {"paths": (" > ", " >> ", " » ", " › ", " -> ", " → ", ">"), "lineages": (";", "|")}
 _TITLES = {"paths": "path breadcrumb category taxonomy", "lineages": "lineage taxon taxonomy classification"}
 # An id, a dash or a colon, and the path: `5181 - Luggage > Bags`.
 _NUMBERED = re.compile(r"(\S++)\s++[-:–]\s++(.*)")
 _ID = re.compile(r"(?!.*\d[.,]\d+$)(?=.*\d)\S+")
-_RANK = re.compile(r"[a-zA-Z]__")
+_RANK = re.compile(r"[a-zA-Z]__")  # alone, `g__` is an unknown genus
+_CONFIDENCE = re.compile(r"(?<=\S)\(\d{1,3}\)(?=;)")  # mothur's, as in `Bacteria(100);`
 
 
 def fitting(sheet: Sheet, titled: bool) -> Iterator[str]:
@@ -89,16 +91,18 @@ class Paths:
         return f"{self.layout}, {where}; {tree.collect(collector)}"
 
     def _steps(self, row: Row, column: int) -> list[str]:
-        steps = map(str.strip, row.cell(column).replace("\xa0", " ").split(self.separator))
-        return [step for step in steps if step and not _RANK.fullmatch(step)]  # `g__` is an unknown genus
+        cell, blanks = row.cell(column).replace("\xa0", " "), ("", self.sheet.options.missing)
+        steps = map(str.strip, _CONFIDENCE.sub("", cell).split(self.separator))
+        return [step for step in steps if step not in blanks and not _RANK.fullmatch(step)]
 
     def _id_column(self, rows: list[Row]) -> int | None:
         others = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell} - {self.column})
         titled = [i for i in others if self.header and is_id_title(self.header.cell(i))]
-        if self.chosen or titled:
+        if self.chosen or (titled and self.layout == "paths"):
             return next(iter(self.chosen[1:] if self.chosen else titled), None)
-        if self.layout == "lineages":
-            return 0 if 0 in others and len({row.cell(0) for row in rows}) == len(rows) else None
+        if self.layout == "lineages":  # each item has a row of its own
+            items = titled + [0] * (0 in others)
+            return next((i for i in items if len({row.cell(i) for row in rows}) == len(rows)), None)
         beside = [] if self.header else others if len(others) == 1 else [0] * (0 in others)
         return next((i for i in beside if all(_ID.fullmatch(row.cell(i)) for row in rows)), None)
 
@@ -107,13 +111,12 @@ def _split(sheet: Sheet) -> Sheet:
     """The sheet, or its whole lines if the delimiter is only punctuation, as in `Food, Drink > Tea`."""
     if sheet.options.delimiter or sheet.delimiter == "\t":
         return sheet
-    whole = Sheet(sheet.source, "\t", sheet.start)
-    whole.kind = "whole lines"
+    whole = Sheet(sheet.source, start=sheet.start, kind="whole lines")
     if sheet.delimiter in (" ", sheet.options.separator):
         return whole
     rows = [row for row in sheet.sample if len(row.cells) > 1]
-    lines = [sheet.source.lines[row.line - 1] for row in rows]
-    is_prose = all(f"{sheet.delimiter} " in line and '"' not in line[:1] + line[-1:] for line in lines)
+    top = ["", *islice(sheet.source.lines(), sheet.sample[-1].line)]
+    is_prose = all(f"{sheet.delimiter} " in top[n] and '"' not in top[n][:1] + top[n][-1:] for n, _ in rows)
     ends = ({row.cells[end] for row in rows if _ID.fullmatch(row.cells[end])} for end in (0, -1))
     has_ids = any(len(ids) >= max(len(sheet.sample) - 1, 1) for ids in ends)
     return whole if 2 * len(rows) < len(sheet.sample) or (is_prose and not has_ids) else sheet

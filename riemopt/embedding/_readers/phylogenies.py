@@ -56,7 +56,11 @@ def _collect(roots: list[Any], parts: Callable[[Any], Any], collector: EdgeColle
         inner += [node] if children else []
         pending += [(child, node) for child in reversed(children)]
     _drop_supports(tree, inner if supports else [], collector)
-    _check_lengths(tree, collector)
+    if negative := sum(length < 0 for length in tree.lengths.values()):  # neighbour joining gives some
+        tree.lengths = {node: max(length, 0.0) for node, length in tree.lengths.items()}
+        collector.notes.append(f"took {counted(negative, 'negative length')} as zero")
+    if tree.lengths and (missing := len(tree.titles) - 1 - len(tree.lengths)):
+        collector.notes.append(f"gave length 1 to {counted(missing, 'edge')} with none")
     collector.lengths = True
     tree.collect(collector)
     unnamed = tree.titles.count("")
@@ -74,19 +78,10 @@ def _drop_supports(tree: TitledTree, inner: list[int], collector: EdgeCollector)
         collector.dropped["support value"] += len(numeric)
 
 
-def _check_lengths(tree: TitledTree, collector: EdgeCollector) -> None:
-    """Neighbour joining gives slightly negative lengths, and some programs leave lengths out."""
-    if negative := [node for node, length in tree.lengths.items() if length < 0]:
-        tree.lengths.update(dict.fromkeys(negative, 0.0))
-        collector.notes.append(f"took {counted(len(negative), 'negative length')} as zero")
-    if tree.lengths and (missing := len(tree.titles) - 1 - len(tree.lengths)):
-        collector.notes.append(f"gave length 1 to {counted(missing, 'edge')} with none")
-
-
 def read_ncbi(source: Source, collector: EdgeCollector) -> str:
     """`nodes.dmp`, with the titles of a `names.dmp` that lies beside it."""
     child, parent = (2, 1) if source.is_reversed() else (1, 2)
-    for line, text in enumerate(source.lines, 1):
+    for line, text in enumerate(source.lines(), 1):
         if ends := re.match(r"\s*(\d+)\s*\|\s*(\d+)\s*(\||$)", text):
             collector.add(ends[child], ends[parent])
         elif text.strip():

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._graph.collector import EdgeCollector
 from .._graph.edges import Edges
-from .._graph.shape import is_upside_down, look_alikes, shape_fault
+from .._graph.shape import review
 from .._graph.titles import title_role
 from . import codes, levels, paths, table
 from .cells import edge_header
@@ -21,11 +21,11 @@ _IMPLIED = {"codes": {"separator": "."}}  # only dotted codes are inferred
 _HEEDED_BY_ALL = "delimiter header columns skip_rows comment quotes sheet"
 # The reader of each layout of rows, and the other options that it heeds.
 LAYOUTS: dict[str, tuple[Callable[[Sheet, EdgeCollector], str], str]] = {
-    "table": (lambda sheet, collector: table.EdgeTable(sheet, collector).read(), "decimal relation"),
+    "table": (lambda sheet, edges: table.EdgeTable(sheet, edges).read(), "decimal relation missing"),
     "triples": (table.read_triples, "relation"),
-    "levels": (levels.read, ""),
-    "paths": (lambda sheet, collector: paths.Paths(sheet, "paths").read(collector), "separator"),
-    "lineages": (lambda sheet, collector: paths.Paths(sheet, "lineages").read(collector), "separator"),
+    "levels": (levels.read, "missing"),
+    "paths": (lambda sheet, edges: paths.Paths(sheet, "paths").read(edges), "separator missing"),
+    "lineages": (lambda sheet, edges: paths.Paths(sheet, "lineages").read(edges), "separator missing"),
     "codes": (codes.read, "separator"),
     "adjacency": (codes.read_adjacency, ""),
 }
@@ -42,14 +42,8 @@ class Reading:
         except ValueError as error:
             self.error = str(error)
             return
-        self.direction_stated, self.fault = collector.direction_stated, "; ".join(self.edges.doubts)
-        self.upside_down = not self.direction_stated and is_upside_down(self.edges.matrix)
-        has_shape = len(self.edges) > 2 or len(collector) > 4  # two edges have none, unless many rows agree
-        if has_shape and not collector.both_ways and not self.upside_down:
-            self.fault = shape_fault(self.edges.matrix, self.direction_stated) or self.fault
-        remark, splits_a_branch = look_alikes(self.edges.names, self.upright().matrix)
-        self.edges.notes += [remark] * bool(remark)
-        self.fault = self.fault or remark * (splits_a_branch and not collector.both_ways)
+        self.direction_stated = collector.direction_stated
+        self.upside_down, self.fault = review(self.edges, collector, from_cells=bool(flags))
 
     def upright(self) -> Edges:
         return self.edges._turned() if self.upside_down else self.edges
@@ -103,7 +97,8 @@ def offers(sheets: list[Sheet]) -> Iterator[Reading]:
     for sheet in sheets:
         first, *rest = (set(row.filled) for row in sheet.sample)
         header = {"header": True} if len(first) > 1 and all(map(first.isdisjoint, rest)) else {}
-        if links := _linked_columns(sheet):
+        is_ragged = sheet.delimiter == " " and len({len(row.cells) for row in sheet.sample}) > 1
+        if not is_ragged and (links := _linked_columns(sheet)):  # there, the names may hold spaces
             yield _reading(sheet, "table", columns=f"{links[0] + 1},{links[1] + 1}", **header)
         if not edge_header(sheet):
             yield from (_reading(sheet, name) for name in ("codes", "paths", "lineages"))

@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from typing import Any, NamedTuple
@@ -29,45 +29,51 @@ class Row(NamedTuple):
 
 
 class Sheet:
-    """A file under one delimiter. `comments` holds those that have been passed, split as rows are."""
+    """A file under one delimiter, or the `grid` of a workbook or of JSON. `comments` holds those passed."""
 
-    def __init__(self, source: Source, delimiter: str, start: int = 0) -> None:
+    def __init__(
+        self, source: Source, delimiter: str = "\t", start: int = 0, kind: str = "", grid: Sequence[Row] = ()
+    ) -> None:
         self.source, self.options, self.delimiter, self.start = source, source.options, delimiter, start
-        self.comments: dict[int, Row] = {}
         self.delimiter_name = {mark: name for name, mark in DELIMITERS.items()}.get(delimiter, delimiter)
-        self.kind = f"{self.delimiter_name}-separated"
+        self.kind, self.grid = kind or f"{self.delimiter_name}-separated", grid
+        self.comments: dict[int, Row] = {}
 
     def rows(self, header: Row | None = None, dropped: Counter[str] | None = None) -> Iterator[Row]:
         """The rows that are not blank, below `header`. The others are counted in `dropped`."""
         dropped = Counter() if dropped is None else dropped
-        for row in self._every_row():
+        for row in self.grid or self._parsed():
             if not any(row.cells):
                 dropped["blank row"] += 1
             elif header and (row.line <= header.line or row.cells == header.cells):
                 dropped["title row"] += row.line != header.line
+            elif header and row.line == header.line + 1 and re.fullmatch("[-:+=]{6,}", "".join(row.cells)):
+                dropped["rule under the titles"] += 1
             else:
                 yield row
         dropped["comment"] += len(self.comments.keys() - {header and header.line})
 
-    def _every_row(self) -> Iterator[Row]:
-        first, mark, quote = 0, self.options.comment_mark, '"' if self.options.quotes else None
+    def _parsed(self) -> Iterator[Row]:
+        first, last, mark, gap = 0, 0, self.options.comment_mark, self.delimiter
 
         def lines() -> Iterator[str]:
-            nonlocal first
-            for number, line in enumerate(islice(self.source.lines, self.start, None), self.start + 1):
+            nonlocal first, last
+            for last, line in enumerate(self.source.lines(self.start), self.start + 1):
                 # Inside a quoted cell, where a row has begun, no line is a comment.
-                if not first and line.lstrip().startswith(mark):
-                    cells = line.split(self.delimiter.strip(" ") or None)
-                    self.comments[number] = Row(number, [cell.strip() for cell in cells])
+                if mark in line and not first and line.lstrip().startswith(mark):
+                    self.comments[last] = Row(last, [*map(str.strip, line.split(gap.strip(" ") or None))])
                 else:
-                    first = first or number
-                    yield " ".join(line.split()) if self.delimiter == " " else line.rstrip(" ") + "\n"
+                    first = first or last
+                    yield " ".join(line.split()) if gap == " " else line.rstrip(" ") + "\n"
 
         csv.field_size_limit(2**31 - 1)
-        style: dict[str, Any] = {"delimiter": self.delimiter, "quotechar": quote, "skipinitialspace": True}
+        style: dict[str, Any] = {"delimiter": gap, "quotechar": '"' if self.options.quotes else None}
         try:
-            for cells in csv.reader(lines(), strict=True, **style):
-                yield Row(first, [cell.strip() for cell in cells])
+            for cells in csv.reader(lines(), strict=True, skipinitialspace=True, **style):
+                joined = gap.join(cells).split("\n") if last > first and gap != "," else ()
+                if joined and all(line.count(gap) == len(cells) - 1 > 0 for line in joined):
+                    raise csv.Error(f"two quotes join it to the whole rows up to line {last}")
+                yield Row(first, [*map(str.strip, cells)])
                 first = 0
         except csv.Error as error:
             hint = "quotes must enclose a whole cell, so give --no-quotes if they are part of the names"
@@ -94,17 +100,6 @@ class Sheet:
         return self.kind if header and not header.line else self.kind + where
 
 
-class Grid(Sheet):
-    """Rows that come split already, from a workbook or from JSON."""
-
-    def __init__(self, source: Source, kind: str, rows: list[Row]) -> None:
-        super().__init__(source, "\t")
-        self.kind, self._rows = kind, rows
-
-    def _every_row(self) -> Iterator[Row]:
-        return iter(self._rows)
-
-
 def sheets_of(source: Source) -> list[Sheet]:
     """The file under each delimiter that may be meant: those that most of its lines hold."""
     if source.data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
@@ -112,10 +107,10 @@ def sheets_of(source: Source) -> list[Sheet]:
     if source.options.sheet is not None:
         raise ValueError("--sheet applies only to a workbook")
     start, given = source.options.skip_rows, source.options.delimiter
-    if hint := re.fullmatch(r'"?sep=(.)"?[\s,;]*', "".join(source.lines[start : start + 1]), re.IGNORECASE):
+    if hint := re.fullmatch(r'"?sep=(.)"?[\s,;]*', next(source.lines(start), ""), re.IGNORECASE):
         given, start = given or hint[1], start + 1
-    mark = source.options.comment_mark
-    lines = (line for line in islice(source.lines, start, None) if not line.lstrip().startswith(mark))
+    comment = source.options.comment_mark
+    lines = (line for line in source.lines(start) if not line.lstrip().startswith(comment))
     text = re.sub(r'(?<![^\s,;|])"(?:[^"]|"")*+"', "x", "\n".join(islice(lines, 4 * _SAMPLE)))
     held = [set(line) for line in text.split("\n") if line.strip(" \t,;|")]
     counts = {mark: sum(mark in line for line in held) for mark in "\t;,| "}
@@ -126,14 +121,18 @@ def sheets_of(source: Source) -> list[Sheet]:
     return [Sheet(source, mark, start) for mark in given or ("\t" if "\t" in marks else tight or marks)]
 
 
-def _worksheet(source: Source) -> Grid:
+def _worksheet(source: Source) -> Sheet:
     with parsing("as a workbook (a zip archive must be unpacked first)"):
         book = library("python_calamine").CalamineWorkbook.from_filelike(io.BytesIO(source.data))
         sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
     names = [name for name, sheet in sheets.items() if sheet.height]
     if (name := source.options.sheet or (names[0] if len(names) == 1 else "")) not in names:
         raise ValueError(f"choose one of the sheets that hold cells with --sheet: {names}")
-    values = sheets[name].to_python(skip_empty_area=False)
-    texts = ([f"{cell:.15g}" if type(cell) is float else str(cell).strip() for cell in row] for row in values)
-    rows = [Row(line, cells) for line, cells in enumerate(texts, 1) if line > source.options.skip_rows]
-    return Grid(source, f"sheet {name!r}", rows)
+    cells = sheets[name].to_python(skip_empty_area=False)
+    is_ods = b"opendocument" in source.data[:100]  # Calamine does not find its merged cells
+    for (top, left), (bottom, _) in () if is_ods else sheets[name].merged_cell_ranges or ():
+        for row in cells[top + 1 : bottom + 1]:
+            row[left : left + 1] = cells[top][left : left + 1]
+    exact = ([f"{c:.{15 if c % 1 else 20}g}" if type(c) is float else str(c) for c in row] for row in cells)
+    rows = [Row(n, [*map(str.strip, row)]) for n, row in enumerate(exact, 1) if n > source.options.skip_rows]
+    return Sheet(source, kind=f"sheet {name!r}", grid=rows or [Row(0, [])])

@@ -3,10 +3,13 @@
 import contextlib
 import importlib
 import io
+import re
 import warnings
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +20,6 @@ from riemopt._support.checks import check_count
 from .._messages import counted
 
 DELIMITERS = {"tab": "\t", "semicolon": ";", "comma": ",", "pipe": "|", "space": " "}
-_MOST_CHOICES_SHOWN = 20
 
 
 @dataclass(kw_only=True)
@@ -35,6 +37,7 @@ class ReadOptions:
     relation: Sequence[str] = ()
     separator: str | None = None
     sheet: str | None = None
+    missing: str | None = None
 
     def __post_init__(self) -> None:
         """Check each option, and give it its one spelling."""
@@ -81,14 +84,14 @@ class Source:
         # Files that were joined end to end have byte-order marks in the middle too.
         text = self.decoded("strict").replace("\ufeff", "").replace("\r\n", "\n").replace("\r", "\n")
         if "\0" in text:
-            line = text.count("\n", 0, text.index("\0")) + 1
-            raise ValueError(f"line {line} holds a NUL; if this is text, give its --encoding, as utf-16-le")
+            line, hint = text.count("\n", 0, text.index("\0")) + 1, "or else give --encoding, as utf-16-le"
+            raise ValueError(f"line {line} holds a NUL; if this is an archive, unpack it, {hint}")
         return text.removesuffix("\x1a")
 
-    @cached_property
-    def lines(self) -> list[str]:
-        # `str.splitlines` would also break at form feeds and other characters that a name may hold.
-        return self.text.removesuffix("\n").split("\n")
+    def lines(self, start: int = 0) -> Iterator[str]:
+        """A block at a time, to save memory. `splitlines` would also break at form feeds inside a name."""
+        blocks = (match[0].removesuffix("\n") for match in re.finditer(r"(?s:.{1,9999}).*\n?", self.text))
+        return islice(chain.from_iterable(block.split("\n") for block in blocks), start, None)
 
     def xml(self) -> Any:
         """A stream for a parser of XML, which declares its own encoding."""
@@ -115,9 +118,8 @@ class Source:
 
 
 def _listed(counts: Mapping[str, int]) -> str:
-    commonest = sorted(counts, key=lambda name: -counts[name])[:_MOST_CHOICES_SHOWN]
-    listed = ", ".join(f"{name[:80]!r} ({counted(counts[name], 'edge')})" for name in commonest)
-    return f"{listed} and {len(counts) - len(commonest):,} more" if len(counts) > len(commonest) else listed
+    shown = [f"{name[:80]!r} ({counted(count, 'edge')})" for name, count in Counter(counts).most_common(20)]
+    return ", ".join(shown) + f" and {len(counts) - len(shown):,} more" * (len(counts) > len(shown))
 
 
 def library(name: str) -> Any:

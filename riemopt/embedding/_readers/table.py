@@ -4,35 +4,41 @@ import dataclasses
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from functools import partial
 from itertools import dropwhile, islice, product
+from operator import itemgetter
 
 from .._graph.collector import EdgeCollector
-from .._graph.titles import Columns, is_id_title, is_label_title, is_relation_title, named_columns, title_role
+from .._graph.shape import NO_NODE
+from .._graph.titles import Columns, holds_relations, is_id_title, is_label_title, named_columns, title_role
 from .._messages import counted
-from .cells import NUMBER, chosen_columns, edge_header, guess_decimal, parse_weight
-from .sheet import Grid, Row, Sheet
+from .cells import NUMBER, column_positions, edge_header, guess_decimal, parse_weight
+from .sheet import Row, Sheet
 
 SEVERAL = "\0"  # joins the items of a list of JSON's in one cell
-_HINT = "; put quotes around a name that holds the delimiter, or give --columns"
-# What databases and data frames write for the parent of a root.
-_NO_NODE = re.compile(r"null|none|nan|n/?a|<na>|\\n|-|-1(\.0+)?", re.IGNORECASE)
+_HINT = "; put quotes around a name that holds the delimiter, or give --columns, with --header for titles"
 _RELATION = re.compile(r"(?i)^[_/]|^-+>$|^is[ _-]?an?$|[ _-]of$|(?-i:Of$)|nym$|subclass|broader|^has[ _-]")
 
 
 class EdgeTable:
-    """The columns are those that the caller, the user or the header names, or else the first in order."""
+    """The columns are those that the user or the header names, or else the first. Triples give `relation`."""
 
-    def __init__(self, sheet: Sheet, collector: EdgeCollector, columns: Columns | None = None) -> None:
+    def __init__(self, sheet: Sheet, collector: EdgeCollector, relation: int | None = None) -> None:
         self.sheet, self.collector, options = sheet, collector, sheet.options
-        self.floats: list[int] = []
         self.top = edge_header(sheet) or self._above_the_edges()
         self.titles, self.header = self.top.cells, self.top if self.top.cells else None
+        self._rows = partial(sheet.rows, self.top)
         rows = [row for row in sheet.sample if row.line > self.top.line]
         if not rows:
             raise ValueError("there are no edges below the header")
-        if columns is None and options.columns is not None:
-            columns = chosen_columns(options.columns, self.titles)
+        if options.columns is not None and len(options.columns) not in (2, 3):
+            raise ValueError(f"columns must be child, parent and optionally weight, got {[*options.columns]}")
+        chosen = column_positions(options.columns or (), self.titles)
+        columns = Columns(chosen[0], chosen[1], min(chosen[2:], default=None)) if chosen else None
+        if relation is not None:
+            child, parent = chosen[:2] or (0, 3 - relation)
+            relation = min({0, 1, 2} - {child, parent})
+            columns = Columns(child, parent, relation=relation, direction_stated=bool(chosen))
         columns = columns or named_columns(self.titles, (r.cells for r in self._rows()), collector.lengths)
         self.positional, columns = columns is None, columns or _positional_columns(rows)
         # In a table of nodes, one column lists them all, and the other refers to that.
@@ -43,42 +49,42 @@ class EdgeTable:
         self.decimal = options.decimal or guess_decimal(row.cell(columns.weight) for row in rows)
         # pandas writes a column of whole numbers that has a blank as `7.0`.
         pairs = (f"{row.cell(columns.child)},{row.cell(columns.parent)}" for row in self._rows())
-        if self.header and all(re.fullmatch(r"\d+(\.0+)?,(\d+\.0+)?", pair) for pair in pairs):
-            self.floats = [columns.child, columns.parent]
-        self.listed = set() if self.own is None else {row.cell(self.own) for row in self._rows()}
+        self.floats = self.header and all(re.fullmatch(r"\d+(\.0+)?,(\d+\.0+)?", pair) for pair in pairs)
+        cells = () if self.own is None else (row.cell(self.own) for row in self._rows())
+        self.listed = {cell.partition(".")[0] if self.floats else cell for cell in cells}
 
     def read(self) -> str:
         collector, columns, width = self.collector, self.columns, self._width()
         collector.direction_stated = columns.direction_stated
         relations, kept = self._relations()
-        unjoined: dict[str, Row] = {}
-        weighted = unweighted = 0
+        unjoined, weighted, unweighted = dict[str, Row](), 0, 0
+        places = [-1 if i is None else i for i in dataclasses.astuple(columns)[:5]]
+        pick, blanks, missing = itemgetter(*places), [""] * (max(places) + 1), self.sheet.options.missing
         for row in self._rows(collector.dropped):
-            if relations and row.cell(columns.relation) not in relations and row.cell(columns.parent):
+            child, parent, text, title, relation = pick(row.cells + blanks)
+            if relations and relation not in relations and parent:
                 continue
-            children, parents = self._names(row, width)
-            if title := row.cell(columns.label):
-                collector.titles.setdefault(row.cell(columns.child if self.own is None else self.own), title)
+            if not (child and parent) or len(row.cells) > width or "\n" in child or "\n" in parent:
+                self._check(row, child, parent, width)
+            if self.floats:
+                child, parent = child.partition(".")[0], parent.partition(".")[0]
+            children, parents = self._referred(child), [] if parent == missing else self._referred(parent)
+            if title:
+                collector.entitle(parent if self.own == columns.parent else child, title)
             if not (children and parents):
-                unjoined.setdefault((children or parents)[0], row)
+                unjoined.setdefault((children or parents or [child])[0], row)
                 continue
-            text = row.cell(columns.weight)
             weighted, unweighted = weighted + bool(text), unweighted + (not text)
             weight = parse_weight(text, self.decimal, row.line, _HINT * self.positional) if text else 1
             for child, parent in product(children, parents):
-                collector.add(child, parent, weight, f"line {row.line}")
+                collector.add(child, parent, weight, text and f"line {row.line}")
         self._account_for(unjoined)
-        if self.positional and collector.dropped["zero-weight edge"]:
-            collector.doubts.append("zeros in column 3 drop edges, if they are weights (--columns 1,2,3)")
+        is_weight = self.sheet.options.columns or "weight" in self.top.cell(columns.weight).lower()
+        if collector.dropped["zero-weight edge"] and not is_weight:
+            collector.doubts.append("zeros drop edges, if they are weights; say so or not with --columns")
         if weighted and unweighted:
             collector.notes.append(f"gave weight 1 to {counted(unweighted, 'row')} with none")
         return "; ".join(filter(None, [self._describe(bool(weighted)), kept]))
-
-    def _rows(self, dropped: Counter[str] | None = None) -> Iterator[Row]:
-        for row in self.sheet.rows(self.top, dropped):
-            for i in self.floats:
-                row.cells[i : i + 1] = [cell.partition(".")[0] for cell in row.cells[i : i + 1]]
-            yield row
 
     def _above_the_edges(self) -> Row:
         """With no known titles, the last row that cannot be an edge: a heading, titles or counts."""
@@ -115,8 +121,11 @@ class EdgeTable:
         labels = [i for i in spare if is_label_title(spare[i])]
         if self.own is None:  # beside `child` and `parent`, a `label` is as likely to be the edge's
             labels = [i for i in labels if title_role(spare[i]) == title_role(self.top.cell(columns.child))]
-        titled = (i for i in spare if is_relation_title(spare[i]))
-        relation = min(titled, default=None) if columns.relation is None else columns.relation
+        asked = bool(self.sheet.options.relation)
+        rows = self._rows if asked or not (columns.direction_stated or self.collector.lengths) else list
+        edges = ((map(row.cell, (*used[:2], i)) for row in rows()) for i in spare)
+        kinds = (i for i, cells in zip(spare, edges, strict=True) if holds_relations(spare[i], cells, asked))
+        relation = next(kinds, None) if columns.relation is None else columns.relation
         return dataclasses.replace(columns, label=min(labels, default=None), relation=relation)
 
     def _width(self) -> int:
@@ -142,25 +151,23 @@ class EdgeTable:
             return set(), f"kept all {len(counts):,} relations (see --relation)" * (len(counts) > 1)
         return self.sheet.source.relations(counts)
 
-    def _names(self, row: Row, width: int) -> tuple[list[str], list[str]]:
-        columns = self.columns
-        child, parent = row.cell(columns.child), row.cell(columns.parent)
-        if len(row.cells) <= max(columns.child, columns.parent) and not row.cell(self.own):
+    def _check(self, row: Row, child: str, parent: str, width: int) -> None:
+        if len(row.cells) <= max(self.columns.child, self.columns.parent) and not row.cell(self.own):
             raise _too_short(row)
         if any(row.cells[width:]):
             raise ValueError(f"line {row.line} has too many columns ({len(row.filled)}){_HINT}")
-        if not (parent if self.own == columns.parent else child):
-            raise ValueError(f"line {row.line} has no {'id' if self.own == columns.parent else 'child'}")
-        if "\n" in child + parent and not isinstance(self.sheet, Grid):
+        if not (parent if self.own == self.columns.parent else child):
+            raise ValueError(f"line {row.line} has no {'id' if self.own == self.columns.parent else 'child'}")
+        if "\n" in child + parent and not self.sheet.grid:
             raise ValueError(f"line {row.line} has a quoted name that runs on to the next line")
-        return self._referred(child), self._referred(parent)
 
     def _referred(self, cell: str) -> list[str]:
         """The nodes in a cell. Where the table lists its nodes, it shows which cells hold none or several."""
         if self.own is None or cell in self.listed or SEVERAL in cell or not cell:
             return cell.split(SEVERAL) if cell else []
         parts = [part.strip() for part in re.split("[,;|]", cell) if part.strip()]
-        return [] if _NO_NODE.fullmatch(cell) else parts if self.listed.issuperset(parts) else [cell]
+        has = any if is_id_title(self.top.cell(self.own)) else all  # an id holds no such marks
+        return [] if NO_NODE.fullmatch(cell) else parts if has(p in self.listed for p in parts) else [cell]
 
     def _account_for(self, unjoined: dict[str, Row]) -> None:
         """A row with no parent is a root's. In a list of edges, one with no children either is a mistake."""
@@ -188,10 +195,8 @@ class EdgeTable:
 
 
 def _too_short(row: Row) -> ValueError:
-    return ValueError(
-        f"line {row.line} has only {counted(len(row.cells), 'column')} ({row.cells[0][:40]!r}), but an edge "
-        "needs a child and a parent; give --delimiter if another separates them, or --skip-rows for a title"
-    )
+    cause = f"line {row.line} has only {counted(len(row.cells), 'column')} ({row.cells[0][:40]!r})"
+    return ValueError(f"{cause}, too few for an edge; give --delimiter, or --skip-rows for a title")
 
 
 def _positional_columns(rows: list[Row]) -> Columns:
@@ -206,11 +211,7 @@ def _positional_columns(rows: list[Row]) -> Columns:
 
 
 def read_triples(sheet: Sheet, collector: EdgeCollector) -> str:
-    relation, header = relation_column(sheet) or 1, edge_header(sheet)
-    ends = chosen_columns(sheet.options.columns or (1, 4 - relation), header.cells if header else [])
-    relation, is_stated = min({0, 1, 2} - {ends.child, ends.parent}), sheet.options.columns is not None
-    columns = Columns(ends.child, ends.parent, relation=relation, direction_stated=is_stated)
-    return "triples, " + EdgeTable(sheet, collector, columns).read()
+    return "triples, " + EdgeTable(sheet, collector, relation_column(sheet) or 1).read()
 
 
 def relation_column(sheet: Sheet) -> int | None:

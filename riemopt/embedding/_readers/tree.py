@@ -59,7 +59,7 @@ class TitledTree:
         names = self._names(collector)
         for node, parent in enumerate(self.parents):
             if self.titles[node]:
-                collector.titles.setdefault(names[node], self.titles[node])
+                collector.entitle(names[node], self.titles[node])
             if parent != TOP:
                 collector.add(names[node], names[parent], self.lengths.get(node, 1.0))
         collector.dropped["lone node"] += sum(name not in collector.index for name in names)
@@ -86,11 +86,7 @@ class TitledTree:
 
     def _path(self, node: int) -> str:
         """The titles from the root down, or nothing if one is missing or they are too long."""
-        titles, length = [], 0
-        while node != TOP:
-            titles.append(self.titles[node])
-            length += len(titles[-1]) + 3
-            if not titles[-1] or length > _LONGEST_PATH_NAME:
-                return ""
-            node = self.parents[node]
-        return " > ".join(reversed(titles))
+        titles: list[str] = []
+        while node != TOP and 4 * len(titles) <= _LONGEST_PATH_NAME:
+            titles, node = [self.titles[node][:_LONGEST_PATH_NAME], *titles], self.parents[node]
+        return path if all(titles) and len(path := " > ".join(titles)) + 3 <= _LONGEST_PATH_NAME else ""

@@ -52,7 +52,7 @@ arviz: .venv/arviz-1/installed
 triton: .venv/triton/installed
 	PYTHONPATH=.venv/triton $(BIN)/python -c "import triton"
 	PYTHONPATH=.venv/triton $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/compiler/devices/test_triton.py \
-		tests/compiler/devices/test_targets.py
+		tests/compiler/devices/test_bundles.py tests/compiler/devices/test_targets.py
 
 gpu: .venv/dev.installed
 	$(BIN)/python -c "import torch; torch.cuda.is_available() or exit('this PyTorch sees no CUDA or ROCm device')"

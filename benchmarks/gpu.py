@@ -26,33 +26,37 @@ GRAPHS = [(2700, 100, 24), (200_000, 100, 96)]
 QUEUED = 10
 
 
-def queued(optimizer, p, backend="auto"):
-    noise = torch.randn_like(p)
+def queued(optimizer, backend="auto"):
+    params = optimizer.param_groups[0]["params"]
+    noise = [torch.randn_like(p) for p in params]
     # Alternating gradients keep the points from settling, and from running to the boundary.
-    gradients = [noise, -noise] * (QUEUED // 2)
+    gradients = [noise, [-gradient for gradient in noise]] * (QUEUED // 2)
 
     def call():
         with riemopt.set_backend(backend):
-            for p.grad in gradients:
+            for step in gradients:
+                for p, gradient in zip(params, step, strict=True):
+                    p.grad = gradient
                 optimizer.step()
-        if not p.is_cpu:
+        if not params[0].is_cpu:
             torch.accelerator.synchronize()
 
     return call
 
 
-def step_times(name, shape, device):
-    start = getattr(riemopt, name)().random(shape, device=device).detach()
+def step_times(name, shapes, device):
+    starts = [getattr(riemopt, name)().random(shape, device=device).detach() for shape in shapes]
     calls = {}
     for label, library, backend in [
         ("ours", riemopt, "auto"),
         ("plain", riemopt, "torch"),
         ("geoopt", geoopt, "auto"),
     ]:
-        p = library.ManifoldParameter(start.clone(), getattr(library, name)().to(device))
-        calls[label] = queued(library.optim.RiemannianAdam([p], lr=1e-4), p, backend)
-    flat = start.clone().requires_grad_()
-    calls["flat"] = queued(torch.optim.Adam([flat], lr=1e-4, fused=True), flat)
+        manifold = getattr(library, name)().to(device)
+        params = [library.ManifoldParameter(start.clone(), manifold) for start in starts]
+        calls[label] = queued(library.optim.RiemannianAdam(params, lr=1e-4), backend)
+    flat = [start.clone().requires_grad_() for start in starts]
+    calls["flat"] = queued(torch.optim.Adam(flat, lr=1e-4, fused=True))
     return {label: seconds / QUEUED for label, seconds in medians(calls, rounds=3).items()}
 
 
@@ -92,8 +96,12 @@ def main():
     for name, rows, width in TABLES:
         rows = max(rows // arguments.shrink, 1)
         print_row(
-            f"Adam, {NAMES.get(name, name)}, {rows:,}×{width:,}", step_times(name, (rows, width), device)
+            f"Adam, {NAMES.get(name, name)}, {rows:,}×{width:,}", step_times(name, [(rows, width)], device)
         )
+    width = max(512 // arguments.shrink, 1)
+    net = torch.nn.Transformer(2 * width, 2, dim_feedforward=8 * width, batch_first=True, device="meta")
+    shapes = [*(p.shape for p in net.parameters()), (1, 2048, 2 * width)]
+    print_row(f"Adam, a transformer of width {2 * width:,}", step_times("Euclidean", shapes, device))
     for nodes, features, width in GRAPHS:
         nodes = max(nodes // arguments.shrink, 1)
         print_row(

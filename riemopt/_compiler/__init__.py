@@ -6,7 +6,7 @@ operands, and `schedule` splits it into sweeps, for which a back end writes code
 
 Other folders take `ops`, `backend` and the names below. `evaluate` and `Maps` run maps, with gradients.
 `kernel_for` gives a kernel of any other `Program`, which raises `UnfitTensor` rather than touch anything
-but plain memory. Both leave to PyTorch whatever they cannot serve.
+but plain memory. Both leave to PyTorch whatever they cannot serve. A `Bundle` runs many of Triton's at once.
 """
 
 from .cache import HAS_TRITON, WORTH_TRACING, backend_for, kernel_for
@@ -15,17 +15,21 @@ from .fuse import Maps, evaluate
 from .memory import UnfitTensor
 from .program import Operand, Program, Result
 from .sparse import sum_by_row
+from .triton.bundle import Bundle, Member, bundle_of
 
 __all__ = [
     "HAS_TRITON",
     "WORTH_TRACING",
+    "Bundle",
     "Maps",
+    "Member",
     "Operand",
     "Program",
     "Result",
     "UnfitTensor",
     "backend_for",
     "bind_constants",
+    "bundle_of",
     "evaluate",
     "kernel_for",
     "read_constants",

@@ -17,6 +17,7 @@ from riemopt._support.tensors import write_mark
 from riemopt.manifolds.fixed_rank import FixedRank
 
 from . import _skips, _together
+from ._bundled import Bundles
 from ._curvature import CurvatureOptimizer
 from ._factors import as_matrices
 from ._pairs import stacked_factors, step_pair
@@ -86,7 +87,7 @@ class RiemannianOptimizer(CurvatureOptimizer):
     def __init__(self, params: Any, defaults: Group) -> None:
         self._plans: dict[int, _Plan] = {}
         self._steppers: dict[Tensor, Stepper] = {}
-        self._ledger = _skips.Ledger()
+        self._ledger, self._bundles = _skips.Ledger(), Bundles()
         super().__init__(params, defaults)
 
     @staticmethod
@@ -97,13 +98,13 @@ class RiemannianOptimizer(CurvatureOptimizer):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_plans": None, "_steppers": None, "_ledger": None}
+        return super().__getstate__() | dict.fromkeys(("_plans", "_steppers", "_ledger", "_bundles"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         # Loading a state dict comes here too, and must not lose a fault that is on its way.
         ledger = getattr(self, "_ledger", None) or _skips.Ledger()
         super().__setstate__(state)
-        self._plans, self._steppers, self._ledger = {}, {}, ledger
+        self._plans, self._steppers, self._ledger, self._bundles = {}, {}, ledger, Bundles()
 
     _as_matrices = staticmethod(as_matrices)
 
@@ -167,6 +168,7 @@ class RiemannianOptimizer(CurvatureOptimizer):
         present = {p for group in self.param_groups for p in group["params"]}
         self._steppers = {p: stepper for p, stepper in self._steppers.items() if p in present}
         self._trusted = {p: mark for p, mark in self._trusted.items() if p in present}
+        self._bundles = Bundles()
 
     def _init_group(self, group: Group) -> None:
         """Check everything and make the state, writing to no parameter.
@@ -237,13 +239,14 @@ class RiemannianOptimizer(CurvatureOptimizer):
         if gates:
             work = [(*item[:-1], item[-1] * gates[item[0].p.device]) for item in work]
 
-        faults = [left.skipped.name for left, right, rule in pairs if not step_pair(left, right, rule, gates)]
+        faults = [
+            left.skipped.names[0] for left, right, rule in pairs if not step_pair(left, right, rule, gates)
+        ]
         moved: list[tuple[Group, Stepper, Selection]] = []
-        alone = (
-            _together.step_small_ones(work, moved, self._curvatures.manifolds)
-            if len(work) > 1 and not tracing
-            else work
-        )
+        alone = work
+        if len(work) > 1 and not tracing:
+            alone = self._bundles.step(work, moved, self._curvatures.manifolds)
+            alone = _together.step_small_ones(alone, moved, self._curvatures.manifolds)
         for stepper, group, rule, constants, selection, gradient in alone:
             differentiable = group.get("differentiable", False)
             invalid, selection = stepper.step(rule, constants, selection, gradient, differentiable)

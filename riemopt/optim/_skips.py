@@ -33,15 +33,15 @@ def error_for(faults: Sequence[str], advice: str = "") -> NonFiniteGradientError
 
 
 class Tally:
-    """How often a row of `name` was skipped. The count stays on its device, and only grows."""
+    """How often a row of each of `names` was skipped. The counts stay on their device, and only grow."""
 
-    def __init__(self, ledger: "Ledger", name: str, device: torch.device) -> None:
-        self.ledger, self.name, self.reported = ledger, name, 0
-        self.count = torch.zeros((), dtype=torch.int64, device=device)
+    def __init__(self, ledger: "Ledger", names: Sequence[str], count: Tensor) -> None:
+        self.ledger, self.names, self.count = ledger, names, count
+        self.reported, self.is_open = [0] * len(names), False
 
     def opened(self) -> Tensor:
         """The count, for a step that may add to it."""
-        self.ledger.is_in_use = True
+        self.is_open = self.ledger.is_in_use = True
         return self.count
 
 
@@ -49,7 +49,8 @@ class Reading:
     """The counts of one device, on their way to the host."""
 
     def __init__(self, tallies: Sequence[Tally]) -> None:
-        counts = torch.stack([tally.count for tally in tallies]) if tallies[1:] else tallies[0].count.view(1)
+        parts = [tally.count.view(-1) for tally in tallies]
+        counts = torch.cat(parts) if parts[1:] else parts[0]
         self.tallies, self.arrival = tallies, _event_on(counts.device)
         self.counts = counts.to("cpu", non_blocking=self.arrival is not None, copy=True)
         if self.arrival is not None:
@@ -60,11 +61,12 @@ class Reading:
 
     def news(self, when: str = "") -> list[str]:
         """What these counts hold that no error has told yet."""
-        faults = []
-        for tally, count in zip(self.tallies, self.counts.tolist(), strict=True):
-            if count > tally.reported:
-                faults.append(rows_of(tally.name, count - tally.reported) + when)
-                tally.reported = count
+        faults, counts = [], iter(self.counts.tolist())
+        for tally in self.tallies:
+            for place, (name, count) in enumerate(zip(tally.names, counts, strict=False)):
+                if count > tally.reported[place]:
+                    faults.append(rows_of(name, count - tally.reported[place]) + when)
+                    tally.reported[place] = count
         return faults
 
 
@@ -83,7 +85,7 @@ class Ledger:
 
     def __init__(self) -> None:
         self.key, self.is_in_use = f"ledger {next(_serials)}", False
-        self._tallies: dict[torch.device, dict[str, Tally]] = {}
+        self._tallies: dict[torch.device, dict[str | tuple[str, ...], Tally]] = {}
         self._readings: dict[torch.device, Reading] = {}
         # Where Dynamo gives up on a step, it still traces what the step calls. A decorator would import it.
         self.faults = torch.compiler.disable(self._faults)
@@ -92,20 +94,30 @@ class Ledger:
     def tally(self, name: str, device: torch.device) -> Tally:
         tallies = self._tallies.setdefault(device, {})
         if name not in tallies:
-            tallies[name] = Tally(self, name, device)
+            tallies[name] = Tally(self, [name], torch.zeros((), dtype=torch.int64, device=device))
         return tallies[name]
+
+    def counts_of(self, names: Sequence[str], device: torch.device) -> list[Tensor]:
+        """A count for each name. They lie side by side, so that reading them takes no launch."""
+        tallies = self._tallies[device]
+        known = next((key for key in reversed(tallies) if isinstance(key, tuple)), ())
+        key = tuple(dict.fromkeys([*known, *names]))
+        if key not in tallies:
+            tallies[key] = Tally(self, key, torch.zeros(len(key), dtype=torch.int64, device=device))
+        counts = dict(zip(key, tallies[key].opened(), strict=True))
+        return [counts[name] for name in names]
 
     def total(self) -> int:
         """The sum of all counts, which waits for their devices."""
         devices = [device for device in self._tallies if device.type != "meta"]
-        return sum(int(tally.count) for device in devices for tally in self._tallies[device].values())
+        return sum(int(tally.count.sum()) for device in devices for tally in self._tallies[device].values())
 
     def _faults(self) -> list[str]:
         """The skips that have become known since the last call. It asks for the next, and never waits."""
         faults = []
         for device, by_name in self._tallies.items():
-            tallies = list(by_name.values())
-            if not has_values(tallies[0].count):
+            tallies = [tally for tally in by_name.values() if tally.is_open]
+            if not tallies or not has_values(tallies[0].count):
                 continue
             if is_eager_cpu(tallies[0].count):
                 faults += Reading(tallies).news()

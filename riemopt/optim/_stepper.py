@@ -268,23 +268,29 @@ class Stepper:
         selection: Selection,
     ) -> tuple[int, Selection]:
         """As `step`, on any device. Learning rates and curvatures that are tensors stay there."""
-        geometry, tally, held_back = self.current_geometry(), None, None
+        tally = held_back = None
         if not is_eager_cpu(x):
             tally = self.skipped.opened()
             if self.local_layout.units_per_row > 1:
                 is_finite = gradient.flatten(1).isfinite().all(1)
                 held_back = ~is_finite if selection.mask is None else ~is_finite & selection.mask
                 selection = narrow(selection, is_finite)
-        numbers = [*split_constants((geometry, rule))[1], self.limit.size]
-        form, rows, live, floats = _fused_backend.arrange(backend, x, selection, numbers)
-        if form not in self.kernels:
-            self.kernels[form] = _fused_backend.step_kernel(
-                form, geometry, rule, self.local_layout, self.limit
-            )
-        invalid = self.kernels[form](x, state.values(), rows, [gradient.contiguous(), *live], floats, tally)
+        form, rows, live, floats = self.arrange(backend, rule, x, selection)
+        inputs = [gradient.contiguous(), *live]
+        invalid = self.kernel(form, rule)(x, state.values(), rows, inputs, floats, tally)
         if held_back is not None:
             self.skipped.count += held_back.sum()
         return invalid, selection
+
+    def arrange(self, backend: str, rule: Rule, x: Tensor, selection: Selection) -> tuple[Any, ...]:
+        numbers = [*split_constants((self.current_geometry(), rule))[1], self.limit.size]
+        return _fused_backend.arrange(backend, x, selection, numbers)
+
+    def kernel(self, form: _fused_backend.Form, rule: Rule) -> _fused_backend.RowKernel:
+        if form not in self.kernels:
+            settings = self.current_geometry(), rule, self.local_layout, self.limit
+            self.kernels[form] = _fused_backend.step_kernel(form, *settings)
+        return self.kernels[form]
 
     def _step_split(
         self, rule: Rule, constants: list[float] | None, x: Tensor, state: dict[str, Tensor], gradient: Tensor

@@ -6,7 +6,7 @@ and does not mind that these points are on no manifold.
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,23 +16,28 @@ from riemopt._support.warn import warn_caller
 from ..program import Operand, Program
 from ..unfused.kernel import UnfusedKernel
 from ..walk import Walk, contiguous_strides
-from .tile import Pattern
+from .tile import Pattern, Tiling
 
 # The interpreter runs no machine code, so it has nothing of its own to get wrong.
 TRUSTED_DEVICES = ("cpu",)
 _TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9}
 
+# Of very long rows, one is enough to make up.
+_MOST_NUMBERS = 1 << 21
+
 _has_warned = False
 
+Code = TypeVar("Code")
 
-def checked(build: Callable[[], Any], tensors: Sequence[Tensor], constants: Sequence[float]) -> Any:
-    """The variant that `build` makes; or None, with one warning for the process, if it fails or is wrong."""
+
+def checked(device: torch.device, build: Callable[[], Code], test: Callable[[Code], None]) -> Code | None:
+    """The code that `build` makes; or None, with one warning for the process, if it fails or is wrong."""
     global _has_warned
     try:
-        variant = build()
-        if variant.device.type not in TRUSTED_DEVICES:
-            compare(variant, tensors, constants)
-        return variant
+        code = build()
+        if device.type not in TRUSTED_DEVICES:
+            test(code)
+        return code
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, its compilers and the driver each raise their own
@@ -44,34 +49,48 @@ def checked(build: Callable[[], Any], tensors: Sequence[Tensor], constants: Sequ
 
 
 def compare(variant: Any, tensors: Sequence[Tensor], constants: Sequence[float]) -> None:
-    """Raise unless `variant` matches PyTorch's CPU operations. Of `tensors`, it reads the shared ones."""
-    program: Program = variant.program
-    # Two whole tiles and a part of one.
-    count = 2 * variant.points + 3
-    walk = _small_walk(program, variant.pattern, count) if variant.pattern.rank else None
-    generator = torch.Generator().manual_seed(0)
-    expected = []
-    for (name, operand), given in zip(program.operands.items(), tensors, strict=True):
-        if operand.shared:
-            expected.append(given.detach().to("cpu", copy=True))
-        elif any(other.index == name for other in program.operands.values()):
-            expected.append(torch.randperm(count, generator=generator, device="cpu"))
-        else:
-            rows = count if walk is None else walk.rows(name) if operand.strided else walk.count
-            expected.append(_made_up(operand, rows, generator))
-    actual = [tensor.to(variant.device, copy=True) for tensor in expected]
-    if walk is None:
-        tallies = [torch.zeros((), dtype=torch.int64, device=device) for device in (variant.device, "cpu")]
-        variant.on_rows(count, actual, constants, tallies[0])
-        UnfusedKernel(program)(count, expected, constants, tallies[1])
-        if int(tallies[0]) != int(tallies[1]):
-            raise ArithmeticError(f"it finds {int(tallies[0])} invalid points in place of {int(tallies[1])}")
+    """Raise unless `variant` matches PyTorch's CPU operations."""
+    trial = Trial(variant.program, variant.pattern, variant.tiling, tensors)
+    if trial.walk is None:
+        variant.on_rows(trial.count, trial.tensors, constants, trial.tally)
     else:
-        variant.on_walk(walk, actual, constants)
-        UnfusedKernel(program).along(walk)(expected, constants)
-    for name, got, wanted in zip(program.operands, actual, expected, strict=True):
-        if not _agree(got.cpu(), wanted):
-            raise ArithmeticError(f"its values of {name!r} differ from PyTorch's")
+        variant.on_walk(trial.walk, trial.tensors, constants)
+    trial.judge(constants)
+
+
+class Trial:
+    """Made-up `tensors` and a `tally` for a kernel to run on. Of those `given`, it reads the shared ones."""
+
+    def __init__(self, program: Program, pattern: Pattern, tiling: Tiling, given: Sequence[Tensor]) -> None:
+        self._program, widest = program, max(operand.size for operand in program.operands.values())
+        # Two whole tiles and a part of one.
+        self.count = count = min(2 * tiling.points + 3, max(_MOST_NUMBERS // widest, 1))
+        self.walk = walk = _small_walk(program, pattern, count) if pattern.rank else None
+        generator = torch.Generator().manual_seed(0)
+        self._expected = []
+        for (name, operand), tensor in zip(program.operands.items(), given, strict=True):
+            if operand.shared:
+                self._expected.append(tensor.detach().to("cpu", copy=True))
+            elif any(other.index == name for other in program.operands.values()):
+                self._expected.append(torch.randperm(count, generator=generator, device="cpu"))
+            else:
+                rows = count if walk is None else walk.rows(name) if operand.strided else walk.count
+                self._expected.append(_made_up(operand, rows, generator))
+        self.tensors = [tensor.to(given[0].device, copy=True) for tensor in self._expected]
+        self.tally = torch.zeros((), dtype=torch.int64, device=given[0].device)
+
+    def judge(self, constants: Sequence[float]) -> None:
+        """Raise unless the kernel has done to the tensors what PyTorch's CPU operations do."""
+        plain, tally = UnfusedKernel(self._program), torch.zeros((), dtype=torch.int64, device="cpu")
+        if self.walk is None:
+            plain(self.count, self._expected, constants, tally)
+        else:
+            plain.along(self.walk)(self._expected, constants)
+        if int(self.tally) != int(tally):
+            raise ArithmeticError(f"it finds {int(self.tally)} invalid points in place of {int(tally)}")
+        for name, got, wanted in zip(self._program.operands, self.tensors, self._expected, strict=True):
+            if not _agree(got.cpu(), wanted):
+                raise ArithmeticError(f"its values of {name!r} differ from PyTorch's")
 
 
 def _small_walk(program: Program, pattern: Pattern, count: int) -> Walk:

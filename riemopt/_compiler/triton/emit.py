@@ -1,7 +1,10 @@
 """Triton source for a `Program`.
 
-Each of Triton's programs takes a tile of points. A per-point number is a column of the tile, and a vector
-is a few blocks of it side by side, or one block at a time in a loop. All offsets of rows are int64.
+Each of Triton's programs takes a tile of points. A per-point number has an entry for each of them, and a
+vector is a few blocks of columns side by side, or one block at a time in a loop. Offsets of rows are int64.
+
+Programs cannot wait for each other. So where several share a long row, each sweep is a stage with a launch of
+its own, and the stages pass their sums on through the point's `notes`.
 """
 
 import contextlib
@@ -14,48 +17,10 @@ import torch
 
 from ..dtypes import LARGEST_FLOAT32, Precision, saturates
 from ..graph import REDUCTIONS, Extent, Symbol
-from ..llvm.functions import EXPANSIONS
 from ..program import Piece, Program
 from ..schedule import Schedule, Sweep
-from .tile import MOST_UNROLLED, Pattern, block_size, points_per_program
-
-F32, F64 = torch.float32, torch.float64
-# The columns, and the programs' partial sums, that the closing kernel takes at once.
-FINISH_COLUMNS, _FINISH_PARTS = 8, 256
-
-_TYPES = {F32: "tl.float32", F64: "tl.float64", torch.int64: "tl.int64", torch.bool: "tl.int1"}
-_BITS = {F32: "tl.int32", F64: "tl.int64"}
-_OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
-_TEMPLATES = {
-    **{name: f"{{0}} {sign} {{1}}" for name, sign in _OPERATORS.items()},
-    **{sign: f"{{0}} {sign} {{1}}" for sign in ("<", "<=", "==", "!=")},
-    **{name: f"tl.{name}({{0}})" for name in ("abs", "sqrt", "sin", "cos")},
-    **dict.fromkeys(("where", "rarely"), "tl.where({0}, {1}, {2})"),
-    "neg": "-{0}",
-    "not": "~{0}",
-    "evaluated": "{0}",
-    "larger": "tl.where(({0} > {1}) | ({0} != {0}), {0}, {1})",
-    "round": "tl.floor({0} + 0.5)",
-    "power_of_two": "(({0}.to(tl.int64) + 1023) << 52).to(tl.float64, bitcast=True)",
-    "exponent": "(({0}.to(tl.int64, bitcast=True) >> 52) - 1023).to(tl.float64)",
-}
-# Triton's usual ones only approximate in float32.
-_IN_FLOAT32 = {**_TEMPLATES, "div": "tl.div_rn({0}, {1})", "sqrt": "tl.sqrt_rn({0})"}
-# Triton has no `expm1`, `asinh` or `atan2` that its interpreter can run, so these are the CPU's series.
-_EXPANSIONS = {name: expansion for name, expansion in EXPANSIONS.items() if name not in _TEMPLATES}
-
-
-class TritonSource(NamedTuple):
-    """The text of a function with this name, whose parameters are some pointers and then some integers."""
-
-    name: str
-    pointers: list[str]
-    integers: list[str]
-    lines: list[str]
-
-    def __str__(self) -> str:
-        parameters = ", ".join([*self.pointers, *(f"{name}: tl.int64" for name in self.integers)])
-        return "\n    ".join([f"def {self.name}({parameters}):", *self.lines]) + "\n"
+from .source import BITS, EXPANSIONS, F64, TYPES, TritonSource, as_block, literal, spell
+from .tile import ALIGNMENT, Pattern, Tiling, power_of_two
 
 
 class _Block(NamedTuple):
@@ -63,61 +28,58 @@ class _Block(NamedTuple):
 
     columns: str
     inside: str | None
+    hands_over: bool
 
 
 class TritonEmitter:
-    """The kernel takes the operands and a spare pointer; then the count, the constants' bits and the walk.
+    """A stage takes the operands, a spare pointer and the notes; then the count, constants' bits and walk.
 
     With a walk, the spare pointer is to the partial sums, and a summed operand that is not pooled there
     stands for a table with a row for each point. Without one, it is to the tally of invalid points.
+
+    Attributes:
+        notes_size: How many float64 numbers of notes a point needs.
+        stages: The functions to launch in turn. Their lines expect the variable `program`.
     """
 
-    def __init__(self, program: Program, pattern: Pattern) -> None:
-        self.program, self.pattern = program, pattern
-        self.schedule = Schedule(program, _EXPANSIONS)
+    def __init__(self, program: Program, pattern: Pattern, aligned: bool) -> None:
+        self.program, self.pattern, self.aligned = program, pattern, aligned
+        self.schedule = schedule = Schedule(program, EXPANSIONS)
         self.precision = Precision(program.dtype, F64)
-        self.points = points_per_program(max((sweep.width for sweep in self.schedule.sweeps), default=1))
+        self.tiling = Tiling.of(program, aligned)
         self.pooled = pattern.pooled(program)
         self.pooled_size = sum(program.operands[name].size for name in self.pooled)
         self._pointers = {name: f"operand{i}" for i, name in enumerate(program.operands)}
+        # Where each node starts in the notes. A point's own numbers are there too, since one program
+        # overwrites them while others have yet to start.
+        self._notes: dict[int, int] = {}
+        self.notes_size = 0
+        for node in schedule.nodes if self.tiling.shares > 1 else ():
+            if node.operation in REDUCTIONS or (node.operation == "input" and node.extent == Extent.POINT):
+                self._notes[node.number] = self.notes_size
+                self.notes_size += self.tiling.shares if node.inputs else 1
+        self._last_stage = max(schedule.depth, 1) if self._notes else 0
+        self.stages = [self._emit_stage(stage) for stage in range(self._last_stage + 1)]
+
+    def _emit_stage(self, stage: int) -> TritonSource:
+        self._stage, self._indent = stage, ""
         self._lines: list[str] = []
-        self._indent = ""
         self._names = (f"v{i}" for i in itertools.count())
         # The variable that holds each expression, and each node in each block.
         self._expressions: dict[str, str] = {}
         self._values: dict[tuple[int, _Block | None], str] = {}
-        self._emit_tile()
-
-    def source(self) -> TritonSource:
+        self._find_points()
+        self._sum_up()
+        if stage == self._last_stage:
+            self._finish()
         integers = [
             "count",
             *(f"constant{i}" for i in range(self.program.constants)),
             *(f"size{axis}" for axis in range(1, self.pattern.rank)),
             *(self._stride(name, axis) for name, axis in self.pattern.open_strides()),
         ]
-        return TritonSource("riemopt_kernel", [*self._pointers.values(), "spare"], integers, self._lines)
-
-    def finishing_source(self) -> TritonSource:
-        """A kernel that adds up the programs' partial sums, always in the same order."""
-        lines = [
-            f"column = tl.program_id(0) * {FINISH_COLUMNS} + tl.arange(0, {FINISH_COLUMNS})[None, :]",
-            f"part = tl.arange(0, {_FINISH_PARTS})[:, None].to(tl.int64)",
-            f"sums = tl.full(({_FINISH_PARTS}, {FINISH_COLUMNS}), 0, tl.float64)",
-            "first = parts.to(tl.int64) * 0",
-            "while first < parts:",
-            f"    inside = (first + part < parts) & (column < {self.pooled_size})",
-            f"    sums += tl.load(partial + (first + part) * {self.pooled_size} + column, inside, other=0)",
-            f"    first += {_FINISH_PARTS}",
-            "total = tl.reduce(sums, 0, add, keep_dims=True)",
-        ]
-        for name, start in self.pooled.items():
-            operand = self.program.operands[name]
-            inside = f"(column >= {start}) & (column < {start + operand.size})"
-            target = f"{self._pointers[name]} + (column - {start})"
-            lines.append(f"tl.store({target}, total.to({_TYPES[operand.dtype]}), {inside})")
-        return TritonSource(
-            "riemopt_sum", ["partial", *map(self._pointers.__getitem__, self.pooled)], ["parts"], lines
-        )
+        pointers = [*self._pointers.values(), "spare", "notes"]
+        return TritonSource("riemopt_kernel", pointers, integers, self._lines)
 
     def _line(self, text: str) -> None:
         self._lines.append(self._indent + text)
@@ -128,31 +90,44 @@ class TritonEmitter:
             self._line(f"{name} = {expression}")
         return self._expressions[expression]
 
-    def _emit_tile(self) -> None:
-        schedule, mask = self.schedule, self.program.mask
-        self._line("program = tl.program_id(0).to(tl.int64)")
-        self._line(f"point = program * {self.points} + tl.arange(0, {self.points})[:, None]")
+    def _find_points(self) -> None:
+        points, shares, mask = self.tiling.points, self.tiling.shares, self.program.mask
+        self._line(f"tile, share = program // {shares}, (program % {shares}).to(tl.int32)")
+        # One of the programs that share a row writes the point's own numbers.
+        self._line(f"leads = {as_block('share')} == 0")
+        self._line(f"place = tl.arange(0, {points})")
+        self._line(f"point = tile * {points} + place")
         self._line("present = point < count")
         if mask is not None:
-            self._line(
-                f"present = present & (tl.load({self._pointers[mask]} + point, present, other=0) != 0)"
-            )
-        for depth in range(schedule.depth + 1):
-            for node in schedule.nodes:
+            self._line(f"present &= tl.load({self._pointers[mask]} + point, present, other=0) != 0")
+
+    def _sum_up(self) -> None:
+        """All reductions and per-point arithmetic, as far as this stage can know them."""
+        is_shared = self.tiling.shares > 1
+        for depth in range((self._stage if is_shared else self.schedule.depth) + 1):
+            for node in self.schedule.nodes:
                 if node.depth == depth and node.extent != Extent.COORDINATE:
-                    self._value(node, self.precision.of(node))
-            for sweep in schedule.sweeps:
-                if sweep.depth == depth and sweep.reductions:
+                    value = self._value(node, self.precision.of(node))
+                    if node.number in self._notes and self._stage == 0:
+                        self._line(f"tl.store({self._note(node)}, {value}, leads)")
+            for sweep in self.schedule.sweeps:
+                if sweep.depth == depth and sweep.reductions and (depth == self._stage or not is_shared):
                     self._reduce(sweep)
+
+    def _finish(self) -> None:
+        schedule = self.schedule
         self._line(f"valid = present & {self._value(schedule.valid, torch.bool)}")
         if schedule.valid.inputs and not self.pattern.rank:
-            self._line("invalid = tl.reduce((present & ~valid).to(tl.int64), None, add)")
+            self._line("invalid = tl.reduce((present & ~valid & leads).to(tl.int64), 0, add)")
             self._line('tl.atomic_add(spare, invalid, mask=invalid > 0, sem="relaxed")')
         for sweep in schedule.sweeps:
             if sweep.pieces:
                 with self._blocks(sweep.width) as blocks:
                     self._write(sweep.pieces, blocks)
         self._write([piece for piece in schedule.pieces if piece.width == 1], [None])
+
+    def _note(self, node: Symbol) -> str:
+        return self._let(f"notes + point * {self.notes_size} + {self._notes[node.number]}")
 
     def _stride(self, name: str, axis: int) -> str:
         return f"{self._pointers[name]}_stride{axis}"
@@ -181,28 +156,55 @@ class TritonEmitter:
             position = self._let(f"{position} // size{later}")
         return self._let(f"{position} % size{axis}") if axis else position
 
+    def _address(self, name: str, start: int, block: _Block | None) -> str:
+        if block is None:
+            return f"{self._row(name)} + {start}"
+        address = f"{self._row(name)}[:, None] + ({start} + {block.columns})"
+        if not self.aligned:
+            return address
+        step = min(ALIGNMENT, self.tiling.vector * self.program.operands[name].dtype.itemsize)
+        return f"tl.multiple_of({address}, (1, {step}))"
+
     @contextlib.contextmanager
     def _blocks(self, width: int) -> Iterator[list[_Block]]:
         """Blocks that together cover a row; or, inside a loop along a long row, its current block."""
-        size = block_size(width)
+        size, shares = self.tiling.block(width), self.tiling.shares
         lanes = self._let(f"tl.arange(0, {size})[None, :]")
 
         def block(start: int | str, is_cut: bool) -> _Block:
             columns = self._let(f"{lanes} + {start}")
-            return _Block(columns, self._let(f"{columns} < {width}") if is_cut else None)
+            inside = self._let(f"{columns} < {width}") if is_cut else None
+            return _Block(columns, inside, self.tiling.hands_over(width))
 
-        if width <= MOST_UNROLLED * size:
+        if self.tiling.is_resident(width):
             yield [block(start, start + size > width) for start in range(0, width, size)]
             return
-        outside, start = (dict(self._expressions), dict(self._values)), next(self._names)
-        self._line(f"for {start} in range(0, {width}, {size}):")
+        outside, turn = (dict(self._expressions), dict(self._values)), next(self._names)
+        turns = math.ceil(width / (size * shares))
+        self._line(f"for {turn} in range({turns}):")
         self._indent = "    "
-        yield [block(start, width % size > 0)]
+        yield [block(f"({turn} * {shares} + share) * {size}", width % (size * shares) > 0)]
         self._indent = ""
         self._expressions, self._values = outside
 
     def _mask(self, points: str, block: _Block | None) -> str:
-        return points if block is None or block.inside is None else self._let(f"{points} & {block.inside}")
+        if block is None:
+            return points
+        return self._let(f"{points}[:, None]" + ("" if block.inside is None else f" & {block.inside}"))
+
+    def _hand_over(self, value: str, is_needed: bool) -> str:
+        """A per-point number, moved between the threads that hold coordinates and those that hold points.
+
+        Left to itself, Triton would repeat a point's arithmetic in every thread that has one of its
+        coordinates. It keeps the two sides of a gather apart.
+        """
+        return self._let(f"tl.gather({value}, place, 0)") if is_needed else value
+
+    def _column(self, value: str, dtype: torch.dtype, block: _Block) -> str:
+        """A per-point number, for arithmetic on the coordinates in a block."""
+        if dtype == torch.bool and block.hands_over:
+            return self._let(f"{self._column(self._let(f'{value}.to(tl.int32)'), torch.int32, block)} != 0")
+        return self._let(f"{self._hand_over(value, block.hands_over)}[:, None]")
 
     def _value(self, node: Symbol, dtype: torch.dtype, block: _Block | None = None) -> str:
         """The variable that holds `node` as `dtype`."""
@@ -211,53 +213,60 @@ class TritonEmitter:
             self._values[key] = self._compute(node, key[1])
         value, own = self._values[key], self.precision.of(node)
         if saturates(node, own, dtype):
-            largest = self._literal(LARGEST_FLOAT32, F64)
+            largest = self._let(literal(LARGEST_FLOAT32, F64))
             value = self._let(f"tl.where({value} > {largest}, {largest}, {value})")
             value = self._let(f"tl.where({value} < -{largest}, -{largest}, {value})")
-        return self._convert(value, own, dtype)
+        value = self._convert(value, own, dtype)
+        return self._column(value, dtype, block) if block and node.extent == Extent.POINT else value
 
     def _convert(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
         if source == target:
             return value
-        return self._let(f"{value} != 0" if target == torch.bool else f"{value}.to({_TYPES[target]})")
-
-    def _literal(self, number: float, dtype: torch.dtype) -> str:
-        # Triton may take a bare number for a float32.
-        text = repr(number) if math.isfinite(number) else f'float("{number}")'
-        return self._let(f"tl.full((1, 1), {text}, {_TYPES[dtype]})")
+        return self._let(f"{value} != 0" if target == torch.bool else f"{value}.to({TYPES[target]})")
 
     def _compute(self, node: Symbol, block: _Block | None) -> str:
         dtype = self.precision.of(node)
         if node.operation in ("literal", "ones"):
-            return self._literal(1.0 if node.operation == "ones" else node.detail, dtype)
+            return self._let(literal(1.0 if node.operation == "ones" else node.detail, dtype))
         if node.operation == "constant":
-            return self._let(f"constant{node.detail}.to(tl.int64).to(tl.float64, bitcast=True)")
+            return self._let(as_block(f"constant{node.detail}.to(tl.int64).to(tl.float64, bitcast=True)"))
+        if node.number in self._notes and self._stage > 0:
+            return self._read_note(node)
         if node.operation == "input":
             name, start = node.detail
             operand = self.program.operands[name]
             if operand.shared:
-                loaded = self._let(f"tl.load({self._pointers[name]})")
+                loaded = self._let(as_block(f"tl.load({self._pointers[name]})"))
             else:
-                place = self._place(self._row(name), start, block)
-                loaded = self._let(f"tl.load({place}, {self._mask('present', block)}, other=0)")
+                address = self._address(name, start, block)
+                loaded = self._let(f"tl.load({address}, {self._mask('present', block)}, other=0)")
             return self._convert(
                 self._let(f"{loaded} != 0") if operand.dtype == torch.bool else loaded, operand.dtype, dtype
             )
         assert node.operation not in REDUCTIONS
         pairs = zip(node.inputs, self.precision.of_inputs(node), strict=True)
         operands = [self._value(source, wanted, block) for source, wanted in pairs]
-        return self._let((_IN_FLOAT32 if dtype == F32 else _TEMPLATES)[node.operation].format(*operands))
+        return self._let(spell(node.operation, dtype, operands))
 
-    @staticmethod
-    def _place(row: str, start: int, block: _Block | None) -> str:
-        return f"{row} + {start}" + ("" if block is None else f" + {block.columns}")
+    def _read_note(self, node: Symbol) -> str:
+        if not node.inputs:
+            return self._let(f"tl.load({self._note(node)})")
+        shares = self._let(f"tl.arange(0, {power_of_two(self.tiling.shares)})[None, :]")
+        inside = f"{shares} < {self.tiling.shares}"
+        parts = self._let(f"tl.load({self._note(node)}[:, None] + {shares}, {inside}, other=0)")
+        return self._total(node, parts if node.operation == "dot" else _as_bits(parts, F64), F64)
+
+    def _total(self, node: Symbol, terms: str, dtype: torch.dtype) -> str:
+        """The reduction of float64 terms, or of the bits of magnitudes in `dtype`."""
+        if node.operation == "dot":
+            return self._let(f"tl.reduce({terms}, 1, add)")
+        return self._let(f"tl.reduce({terms}, 1, larger).to({TYPES[dtype]}, bitcast=True).to(tl.float64)")
 
     def _reduce(self, sweep: Sweep) -> None:
-        """Magnitudes are compared by their bits, among which a NaN is the largest of all."""
-        shape, coordinates = (self.points, block_size(sweep.width)), self.precision.coordinates
+        shape, coordinates = (self.tiling.points, self.tiling.block(sweep.width)), self.precision.coordinates
         totals = [next(self._names) for _ in sweep.reductions]
         for node, total in zip(sweep.reductions, totals, strict=True):
-            kind = "tl.float64" if node.operation == "dot" else _BITS[coordinates]
+            kind = "tl.float64" if node.operation == "dot" else BITS[coordinates]
             self._line(f"{total} = tl.full({shape}, 0, {kind})")
         with self._blocks(sweep.width) as blocks:
             for block, (node, total) in itertools.product(blocks, zip(sweep.reductions, totals, strict=True)):
@@ -267,22 +276,19 @@ class TritonEmitter:
                 if node.operation == "dot":
                     self._line(f"{total} += {factors[0]} * {factors[1]}")
                 else:
-                    bits = f"tl.abs({factors[0]}).to({_BITS[coordinates]}, bitcast=True)"
-                    self._line(f"{total} = tl.maximum({total}, {bits})")
+                    self._line(f"{total} = tl.maximum({total}, {_as_bits(factors[0], coordinates)})")
         for node, total in zip(sweep.reductions, totals, strict=True):
-            if node.operation == "dot":
-                result = self._let(f"tl.reduce({total}, 1, add, keep_dims=True)")
-            else:
-                bits = f"tl.reduce({total}, 1, larger, keep_dims=True)"
-                result = self._let(f"{bits}.to({_TYPES[coordinates]}, bitcast=True).to(tl.float64)")
+            result = self._hand_over(self._total(node, total, coordinates), blocks[0].hands_over)
             self._values[node.number, None] = result
+            if node.number in self._notes:
+                self._line(f"tl.store({self._note(node)} + share, {result})")
 
     def _term(self, node: Symbol, dtype: torch.dtype, block: _Block) -> str:
         """A vector that is zero beyond the end of its row, as one that was just loaded is."""
         value = self._value(node, dtype, block)
         if block.inside is None or node.operation == "input":
             return value
-        return self._let(f"tl.where({block.inside}, {value}, {self._literal(0.0, dtype)})")
+        return self._let(f"tl.where({block.inside}, {value}, {self._let(literal(0.0, dtype))})")
 
     def _write(self, pieces: Sequence[Piece], blocks: Sequence[_Block | None]) -> None:
         stores = [self._store(piece, block) for block in blocks for piece in pieces]
@@ -294,16 +300,25 @@ class TritonEmitter:
 
     def _store(self, piece: Piece, block: _Block | None) -> str:
         """Compute a piece's value, and return the statement that stores it."""
+        is_pooled = piece.name in self.pooled
         own = self.precision.of(piece.value)
-        value = self._value(piece.value, own, block)
-        if piece.name not in self.pooled:
-            value = self._convert(value, own, self.program.operands[piece.name].dtype)
-            place = self._place(self._row(piece.name), piece.start, block)
-            return f"tl.store({place}, {value}, {self._mask('valid', block)})"
-        terms = f"tl.where(valid, {self._convert(value, own, F64)}, {self._literal(0.0, F64)})"
+        dtype = F64 if is_pooled else self.program.operands[piece.name].dtype
+        value = self._convert(self._value(piece.value, own, block), own, dtype)
+        if block is None or not self.schedule.valid.inputs:
+            valid = "valid" if block is None else self._let("valid[:, None]")
+        else:
+            valid = self._column("valid", torch.bool, block)
+        inside = "leads" if block is None else block.inside
+        if not is_pooled:
+            mask = valid if inside is None else self._let(f"{valid} & {inside}")
+            return f"tl.store({self._address(piece.name, piece.start, block)}, {value}, {mask})"
+        terms = f"tl.where({valid}, {value}, {self._let(literal(0.0, F64))})"
         total = self._let(f"tl.reduce({terms}, 0, add, keep_dims=True)")
-        block = block or _Block("tl.full((1, 1), 0, tl.int32)", None)
-        place = self._place(
-            f"spare + program * {self.pooled_size}", self.pooled[piece.name] + piece.start, block
-        )
-        return f"tl.store({place}, {total}, {block.inside})"
+        address = f"spare + tile * {self.pooled_size} + {self.pooled[piece.name] + piece.start}"
+        columns = "tl.arange(0, 1)" if block is None else block.columns
+        return f"tl.store({address} + {columns}, {total}, {inside})"
+
+
+def _as_bits(value: str, dtype: torch.dtype) -> str:
+    """Magnitudes are compared by their bits, among which a NaN is the largest of all."""
+    return f"tl.abs({value}).to({BITS[dtype]}, bitcast=True)"

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from .emit import TritonSource
+from .source import TritonSource
 from .tile import WARPS
+
+OPTIONS = {"num_warps": WARPS, "enable_fp_fusion": True}
 
 # The interpreter patches Triton's modules while it runs.
 _interpreting = threading.Lock()
@@ -30,14 +32,15 @@ def define(source: TritonSource, *, interpreted: bool) -> Any:
         "tl": tl,
         "add": tl.standard._sum_combine,
         "larger": tl.standard._elementwise_max,
+        **{callee.name: define(callee, interpreted=interpreted) for callee in source.callees},
     }
     exec(compile(text, path, "exec"), scope)
     if interpreted:
         from triton.runtime.interpreter import InterpretedFunction
 
         return InterpretedFunction(scope[source.name])
-    # So the code that was checked on a few points is the code that runs on any number.
-    return triton.jit(scope[source.name], do_not_specialize=source.integers)
+    # Triton would build other code for other sizes and alignments, which no check would have seen.
+    return triton.jit(scope[source.name], do_not_specialize=[*source.pointers, *source.integers])
 
 
 class Function:
@@ -52,7 +55,7 @@ class Function:
             self._interpret(programs, *arguments)
             return
         with torch.cuda.device(self._device):
-            self._function[(programs,)](*arguments, num_warps=WARPS)
+            self._function[(programs,)](*arguments, **OPTIONS)
 
     def _interpret(self, programs: int, *arguments: torch.Tensor | int) -> None:
         # NumPy would warn of the lanes that are masked out.

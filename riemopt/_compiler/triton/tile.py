@@ -1,31 +1,91 @@
 """How a kernel divides its points among Triton's programs, and how a point finds its rows."""
 
+import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..program import Program
+from torch import Tensor
+
+from ..graph import Extent
+from ..program import Piece, Program
 from ..walk import Walk
 
 WARPS = 4
-# Four numbers for each thread, which is one load of float32.
-_TILE_SIZE = 512
-_MOST_POINTS = 128
-_NARROWEST_BLOCK = 16
-# A row of up to this many blocks stays in registers. A longer one is read again in each sweep.
-MOST_UNROLLED = 4
+_THREADS = 32 * WARPS
+# A thread loads this many bytes at once if it knows them to be aligned, which are four float32 numbers.
+ALIGNMENT, _VECTOR = 16, 4
+# What a thread may hold of its tile's vectors, in bytes. That leaves half of its registers for the rest.
+_ROOM = 416
+# Threads that share a row read 32 bytes together, unless rows are so short that others fill the sector.
+_SECTOR = 8
+# Triton's time to compile grows with the square of the number of blocks.
+_MOST_BLOCKS, _LOOP_BLOCK = 9, 1024
+_LONGEST_UNSHARED, _SHORTEST_SHARE, _MOST_SHARES = 16384, 4096, 1024
 
 
-def block_size(width: int) -> int:
-    """How many coordinates of a row are taken at once.
+def power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
 
-    Every thread that shares a row repeats its float64 arithmetic, so a row gets few threads, and each of
-    them several blocks.
+
+class Tiling(NamedTuple):
+    """The part of the work that one program takes.
+
+    Attributes:
+        points: How many points it takes. Each thread does the arithmetic of one of them.
+        shares: How many programs share a row.
+        vector: How many coordinates a thread loads at once.
+        resident: The longest row that stays in registers. A longer one is read again in each sweep.
     """
-    padded = 1 << (width - 1).bit_length()
-    return min(padded, max(padded // MOST_UNROLLED, _NARROWEST_BLOCK), _TILE_SIZE)
+
+    points: int
+    shares: int
+    vector: int
+    resident: int
+
+    @classmethod
+    def of(cls, program: Program, aligned: bool) -> "Tiling":
+        inputs = [node for node in program.nodes if node.operation == "input"]
+        read = {node.detail[0] for node in inputs if node.extent == Extent.COORDINATE}
+        widest = max(
+            [1, *(piece.width for piece in program.pieces), *(program.operands[name].size for name in read)]
+        )
+        # A thread's arithmetic on its point is then spread over about as many coordinates at any width.
+        resident = _THREADS * max(_ROOM // (max(len(read), 3) * program.dtype.itemsize), 1)
+        points = min(power_of_two(resident // widest + 1) // 2, _THREADS) or 1
+        shares = 1 if widest <= _LONGEST_UNSHARED else min(math.ceil(widest / _SHORTEST_SHARE), _MOST_SHARES)
+        return cls(points, shares, _VECTOR if aligned else 1, resident)
+
+    def programs(self, count: int) -> int:
+        return -(-count // self.points) * self.shares
+
+    def is_resident(self, width: int) -> bool:
+        return width <= self.resident and self.shares == 1
+
+    def block(self, width: int) -> int:
+        """How many coordinates of a row are taken at once. Sums are cheaper the fewer threads share them."""
+        if not self.is_resident(width):
+            return _LOOP_BLOCK
+        narrowest = _SECTOR // 2 if width <= 2 * _SECTOR else _SECTOR * min(self.vector, 2)
+        size = max(_THREADS * self.vector // self.points, narrowest, math.ceil(width / _MOST_BLOCKS))
+        return power_of_two(min(size, width))
+
+    def hands_over(self, width: int) -> bool:
+        """Whether a thread holds coordinates of several points, and so not just of the one it works on."""
+        return self.points * self.block(width) > _THREADS * self.vector
 
 
-def points_per_program(widest: int) -> int:
-    return min(_TILE_SIZE // block_size(widest), _MOST_POINTS)
+def vector_places(program: Program) -> list[int] | None:
+    """Which operands hold vectors, if each stretch of those keeps the alignment of its tensor; else None."""
+    inputs = [Piece(n.detail[0], n.detail[1], n.width, n) for n in program.nodes if n.operation == "input"]
+    stretches = [piece for piece in [*inputs, *program.pieces] if piece.width > 1]
+    if any(n % _VECTOR for s in stretches for n in (s.start, s.width, program.operands[s.name].size)):
+        return None
+    names = {stretch.name for stretch in stretches}
+    return [place for place, name in enumerate(program.operands) if name in names] or None
+
+
+def are_aligned(places: Sequence[int] | None, tensors: Sequence[Tensor]) -> bool:
+    return places is not None and not any(tensors[place].data_ptr() % ALIGNMENT for place in places)
 
 
 class Pattern(NamedTuple):
@@ -49,7 +109,7 @@ class Pattern(NamedTuple):
         return cls(len(walk.sizes), tuple(strides))
 
     def pooled(self, program: Program) -> dict[str, int]:
-        """The summed operands that have one row, and where each starts in a program's partial sums."""
+        """The summed operands that have one row, and where each starts in a tile's partial sums."""
         starts, start = {}, 0
         for name, strides in self.strides:
             if program.operands[name].summed and set(strides) == {0}:
@@ -63,3 +123,7 @@ class Pattern(NamedTuple):
 
     def open_strides(self) -> list[tuple[str, int]]:
         return [(name, axis) for name, steps in self.strides for axis, s in enumerate(steps) if s is None]
+
+    def keeps_alignment(self, program: Program, walk: Walk) -> bool:
+        strides = [(name, walk.strides[name][axis]) for name, axis in self.open_strides()]
+        return not any(stride % _VECTOR for name, stride in strides if program.operands[name].size > 1)

@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import riemopt
+from riemopt._compiler.triton import jit
 from riemopt._support import modes
 from riemopt._support.dispatch import Intercepted
 from tests.optim.support import assert_same, optimizer, snapshot, step_rows
@@ -19,6 +20,31 @@ def definition():
 def act_as_a_gpu(monkeypatch):
     """From now on, the values of CPU tensors count as out of reach."""
     monkeypatch.setattr(modes, "_dispatches", lambda tensor: True)
+
+
+# Operations that launch nothing.
+_FREE = (
+    "empty",
+    "empty_strided",
+    "new_empty",
+    "detach",
+    "view",
+    "alias",
+    "unsqueeze",
+    "squeeze",
+    "as_strided",
+    "resolve_conj",
+    "resolve_neg",
+)
+
+
+def operations_beside_kernels(work, launches, monkeypatch):
+    """The PyTorch operations of `work` that may launch something. Its kernels are noted, and not run."""
+    monkeypatch.setattr(jit.Function, "__call__", lambda f, *_: launches.append(f.source.name))
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work()
+    names = [e.name.removeprefix("aten::") for e in profile.events() if e.name.startswith("aten::")]
+    return [name for name in names if name not in _FREE]
 
 
 def value_and_gradients(manifold, call, inputs, device):

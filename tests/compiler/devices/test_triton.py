@@ -4,43 +4,27 @@ import pytest
 import torch
 
 import riemopt
-from riemopt._compiler import Operand, Program, Result, cache, fuse
-from riemopt._compiler.recent import Recent
-from riemopt._compiler.triton import check, emit, jit
+from riemopt._compiler import Operand, Program, Result, cache
+from riemopt._compiler.triton import check, source
 from riemopt.samplers._moves import integrators
 from riemopt.samplers._moves.dynamics import Dynamics
 from tests.compiler.test_fused_maps import METHODS, arguments, make
 from tests.optim.support import F32, F64, assert_same, each_rule, each_space, optimizer, table
 
 from .support import KERNEL_DEVICE as DEVICE
-from .support import act_as_a_gpu, assert_map_agrees, assert_steps_agree, definition, needs_gpu
+from .support import (
+    act_as_a_gpu,
+    assert_map_agrees,
+    assert_steps_agree,
+    definition,
+    needs_gpu,
+    operations_beside_kernels,
+)
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.usefixtures("launches")
 
 each_dtype = pytest.mark.parametrize(("dtype", "tolerance"), [(F32, 2e-5), (F64, 1e-12)])
-
-
-@pytest.fixture(autouse=True)
-def launches(monkeypatch):
-    """The name of each kernel that is launched. Each also takes the check that a GPU would give it."""
-    names, launch, compare = [], jit.Function.__call__, check.compare
-
-    def compare_uncounted(*args):
-        before = len(names)
-        compare(*args)
-        del names[before:]
-
-    monkeypatch.setattr(jit.Function, "__call__", lambda f, *a: names.append(f.source.name) or launch(f, *a))
-    monkeypatch.setattr(check, "compare", compare_uncounted)
-    monkeypatch.setattr(check, "TRUSTED_DEVICES", ())
-    monkeypatch.setattr(check, "_has_warned", False)
-    return names
-
-
-@pytest.fixture
-def no_kernels_yet(monkeypatch):
-    monkeypatch.setattr(cache, "_kernels", Recent(cache._kernels.room))
-    monkeypatch.setattr(fuse, "_sites", {})
 
 
 @pytest.mark.parametrize(("name", "method"), [(name, method) for name in METHODS for method in METHODS[name]])
@@ -51,7 +35,7 @@ def test_each_map_and_its_gradients(name, method, launches):
     assert launches.count("riemopt_kernel") == 2
 
 
-@pytest.mark.parametrize("width", [1, 2, 19, 67, 530, 2500])
+@pytest.mark.parametrize("width", [1, 2, 11, 19, 64, 67, 530, 2500, 5000])
 def test_a_map_at_every_width(width):
     ball = make("PoincareBall")
     x, y = arguments(ball, "xy", F32, width)
@@ -70,7 +54,7 @@ def test_broadcasting(shapes, launches):
 
 
 def test_sums_over_more_programs_than_are_added_at_once(monkeypatch, no_kernels_yet):
-    monkeypatch.setattr(emit, "_FINISH_PARTS", 2)
+    monkeypatch.setattr(source, "_FINISH_PARTS", 2)
     lorentz = make("Lorentz").double()
     inputs = [lorentz.random(*shape, 20, dtype=F64) for shape in ((150,), ())]
     assert_map_agrees("triton", DEVICE, lorentz, lorentz.logmap, inputs, 1e-11)
@@ -159,6 +143,75 @@ def test_steps_of_other_shapes_and_options(manifold, shape, how, launches, monke
     assert len(launches) == 3
 
 
+LONG = 17_000
+
+
+@pytest.mark.parametrize(
+    ("manifold", "shape"),
+    [(riemopt.Euclidean(), (1, 300, 500)), (riemopt.Sphere(), (150_000,))],
+    ids=str,
+)
+def test_a_long_row_is_shared_among_many_programs(manifold, shape, launches):
+    start = riemopt.ManifoldParameter(manifold.random(*shape), manifold)
+    assert_steps_agree("triton", DEVICE, "Adam", start, "dense", 2e-5, steps=2)
+    assert launches and min(launches.programs) >= 16
+
+
+@pytest.mark.parametrize(
+    ("rule", "manifold", "how"),
+    [
+        ("SGD", riemopt.Euclidean(), "mask"),
+        ("Rprop", riemopt.Sphere(), "dense"),
+        ("RMSprop", riemopt.PoincareBall(), "sparse"),
+        ("Adam", riemopt.Lorentz(), "repeats"),
+        ("Adam", riemopt.ProductManifold((riemopt.Sphere(), LONG - 6), (riemopt.Lorentz(), 6)), "dense"),
+    ],
+    ids=str,
+)
+def test_steps_on_long_rows(rule, manifold, how, launches, monkeypatch):
+    act_as_a_gpu(monkeypatch)
+    start = riemopt.ManifoldParameter(manifold.random(3, LONG, dtype=F64), manifold)
+    assert_steps_agree("triton", DEVICE, rule, start, how, 1e-11, steps=2, max_grad_norm=0.5)
+    assert launches and min(launches.programs) >= 10
+
+
+@pytest.mark.parametrize(("name", "method"), [("PoincareBall", "mobius_add"), ("Lorentz", "dist")])
+def test_maps_on_long_rows(name, method, launches):
+    manifold = make(name).double()
+    x, y = manifold.random(2, 2, LONG, dtype=F64).detach()
+    assert_map_agrees("triton", DEVICE, manifold, getattr(manifold, method), [x, y[0]], 1e-9)
+    assert launches and min(launches.programs) >= 10
+
+
+@pytest.mark.parametrize("manifold", [riemopt.Euclidean(), riemopt.Sphere()], ids=str)
+def test_one_bad_number_holds_back_all_of_a_long_row(manifold, monkeypatch):
+    act_as_a_gpu(monkeypatch)
+    p = riemopt.ManifoldParameter(manifold.random(2, LONG).to(DEVICE), manifold)
+    start, opt, p.grad = p.detach().clone(), optimizer("Adam", [p]), torch.randn_like(p)
+    p.grad[0, 12_345] = torch.nan
+    with riemopt.set_backend("triton"):
+        opt.step()
+    assert torch.equal(p[0], start[0]) and (p[1] != start[1]).float().mean() > 0.99
+    assert opt.skipped_rows() == 1 and opt.state[p]["step"].tolist() == [0, 1]
+
+
+@pytest.mark.parametrize(("width", "variants"), [(5, 1), (8, 2)])
+def test_every_alignment_runs_code_that_was_checked(width, variants, monkeypatch, no_kernels_yet):
+    checked, compare = [], check.compare
+    monkeypatch.setattr(check, "compare", lambda *args: checked.append(args[0]) or compare(*args))
+    sphere = riemopt.Sphere()
+    points = sphere.random(2, 9, width).detach()
+    for i, j in [(0, 0), (1, 0), (0, 2), (3, 1)]:
+        x, y = (
+            torch.cat([torch.zeros(n), t.flatten()]).to(DEVICE)[n:]
+            for n, t in zip((i, j), points, strict=True)
+        )
+        with riemopt.set_backend("triton"):
+            distances = sphere.dist(x.view(9, width), y.view(9, width))
+        assert_same(distances.cpu(), (points[0] * points[1]).sum(-1).acos(), 1e-5)
+    assert len(checked) == variants
+
+
 @pytest.mark.parametrize("shape", [(70, 5), (70, 2, 5)])
 def test_bad_rows_stay_put_and_are_counted_on_the_device(shape, monkeypatch):
     act_as_a_gpu(monkeypatch)
@@ -188,15 +241,16 @@ def _learning(device):
     ball = riemopt.PoincareBall(learnable=True).double()
     p = riemopt.ManifoldParameter(ball.random(9, 5, dtype=F64).detach().to(device), ball.to(device))
     lr = torch.tensor(0.1, dtype=F64, device=device)
-    opt = riemopt.RiemannianAdam([p, ball.c], lr=lr)
+    weights = torch.nn.Parameter(torch.ones(9, dtype=F64, device=device))
+    opt = riemopt.RiemannianAdam([p, weights, ball.c], lr=lr)
 
     def train():
         opt.zero_grad()
-        ball.dist(p, p.detach().flip(0) * 0.5).sum().backward()
+        (weights * ball.dist(p, p.detach().flip(0) * 0.5)).sum().backward()
         opt.step()
         lr.mul_(0.5)
 
-    return train, [p, ball.c]
+    return train, [p, weights, ball.c]
 
 
 def test_a_tensor_rate_and_a_learned_curvature_are_never_read(monkeypatch):
@@ -236,22 +290,6 @@ def test_a_cuda_graph_captures_a_whole_training_step():
     assert_same([t.detach().cpu() for t in actual], [t.detach() for t in expected], 1e-10)
 
 
-# Operations that launch nothing.
-_FREE = (
-    "empty",
-    "empty_strided",
-    "new_empty",
-    "detach",
-    "view",
-    "alias",
-    "unsqueeze",
-    "squeeze",
-    "as_strided",
-    "resolve_conj",
-    "resolve_neg",
-)
-
-
 @pytest.mark.parametrize(("method", "most"), [("expmap0", 3), ("mobius_add", 4)])
 def test_a_map_its_backward_and_a_step_take_few_launches(method, most, launches, monkeypatch):
     act_as_a_gpu(monkeypatch)
@@ -268,12 +306,9 @@ def test_a_map_its_backward_and_a_step_take_few_launches(method, most, launches,
     with riemopt.set_backend("triton"):
         train()
         launches.clear()
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-            monkeypatch.setattr(jit.Function, "__call__", lambda f, *_: launches.append(f.source.name))
-            train()
-    others = [e.name.removeprefix("aten::") for e in profile.events() if e.name.startswith("aten::")]
+        others = operations_beside_kernels(train, launches, monkeypatch)
     # The one copy takes the count of skipped rows to the host.
-    assert [name for name in others if name not in _FREE] == ["to", "_to_copy", "copy_"]
+    assert others == ["to", "_to_copy", "copy_"]
     assert len(launches) == most
 
 
@@ -307,8 +342,7 @@ def test_each_kick_and_drift(manifold, formula, vectors, numbers, launches):
 
 @pytest.mark.parametrize("fault", ["{0} - {1}", "tl.missing({0}, {1})"], ids=["wrong", "unbuildable"])
 def test_a_faulty_kernel_warns_once_and_gives_way(fault, monkeypatch, no_kernels_yet):
-    for templates in (emit._TEMPLATES, emit._IN_FLOAT32):
-        monkeypatch.setitem(templates, "add", fault)
+    monkeypatch.setitem(source._TEMPLATES, "add", fault)
     ball = make("PoincareBall").double()
     with pytest.warns(RuntimeWarning, match="a Triton kernel cannot be used") as warned:
         assert_steps_agree("triton", DEVICE, "Adam", table("ball"), "dense", 1e-12)

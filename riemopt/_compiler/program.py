@@ -17,7 +17,7 @@ class Operand:
     """A tensor that a kernel reads, writes, or both. By default it is contiguous, and point i has row i.
 
     Attributes:
-        dtype: float32, float64, int64 or bool.
+        dtype: float32, float64, int64 or bool; or, but for LLVM, half precision.
         shape: What it holds for one point: `()`, `(width,)`, or `(n, p)` for a small matrix.
         index: The int64 operand that gives each point's row in this one.
         strided: Whether a `Walk` gives each point's row instead.

@@ -30,7 +30,9 @@ class Bundles:
                 devices.setdefault(p.device, []).append(item)
         done = set()
         for device, items in devices.items():
-            if len(items) > 1 and backend_for(items[0][0].p) == "triton" and self._launch(device, items):
+            first = items[0][0]
+            is_worthwhile = len(items) > 1 or not first.fused
+            if is_worthwhile and backend_for(first.p) == "triton" and self._launch(device, items):
                 for stepper, group, *_ in items:
                     done.add(stepper)
                     stepper.mark = stepper.is_curved and write_mark(stepper.p)
@@ -70,4 +72,9 @@ class Bundles:
 def _is_plain_step(item: Work) -> bool:
     stepper, group, _, _, selection, gradient = item
     is_usual = selection is ALL_ROWS and not (stepper.drifted or group.get("differentiable"))
-    return is_usual and stepper.is_direct and gradient.dtype is stepper.p.dtype and stepper.p.is_contiguous()
+    return (
+        is_usual
+        and stepper.can_be_bundled
+        and gradient.dtype is stepper.p.dtype
+        and stepper.p.is_contiguous()
+    )

@@ -176,7 +176,7 @@ def step_kernel(form: Form, geometry: Geometry, rule: Rule, layout: Layout, limi
         y, state, valid = advance(bound_geometry, bound_rule, t["x"], t["grad"], state, bound_limit, 1)
         return Result({"x": y, **state}, valid)
 
-    dtype = layout.dtype if geometry.keeps_precision else torch.float64
+    dtype = layout.real_dtype if geometry.keeps_precision else torch.float64
     numbers, is_moderate = len(values) + 1, rule.has_moderate_steps()
     return RowKernel(
         form, (key, limit.headroom), formula, numbers, geometry, layout, slots, ["grad"], dtype, is_moderate

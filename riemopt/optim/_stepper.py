@@ -15,7 +15,7 @@ from riemopt._support.modes import is_eager, is_eager_cpu, is_transformed
 from riemopt._support.tensors import write_mark
 from riemopt.manifolds._foreign.fsdp import cut_axis, is_sharded, opened
 from riemopt.manifolds._foreign.protocol import ProtocolGeometry
-from riemopt.manifolds._formulas.geometry import Geometry, wide_dtype
+from riemopt.manifolds._formulas.geometry import FlatGeometry, Geometry, wide_dtype
 from riemopt.manifolds._methods.membership import check_points
 from riemopt.manifolds.euclidean import Euclidean
 from riemopt.manifolds.positive import Positive
@@ -79,6 +79,8 @@ class Stepper:
             raise RuntimeError(f"fused=True, but {name} has no fused kernel: {obstacle}; use fused=None")
         self.fused = fused is not False and obstacle is None
         self.is_direct = self.fused and self.layout.units_per_row == 1 and x.numel() > 0 and not self.sharded
+        is_half = p.itemsize == 2 and fused is None and type(self.geometry) is FlatGeometry
+        self.can_be_bundled = self.is_direct or (is_half and x.numel() > 0 and not self.sharded)
         # A rule that needs only lengths can run in a kernel even where the geometry cannot.
         self.split = (
             fused is None

@@ -20,7 +20,7 @@ from .tile import Pattern, Tiling
 
 # The interpreter runs no machine code, so it has nothing of its own to get wrong.
 TRUSTED_DEVICES = ("cpu",)
-_TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-9}
+_TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 
 # Of very long rows, one is enough to make up.
 _MOST_NUMBERS = 1 << 21

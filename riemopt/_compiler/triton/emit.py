@@ -19,7 +19,7 @@ from ..dtypes import LARGEST_FLOAT32, Precision, saturates
 from ..graph import REDUCTIONS, Extent, Symbol
 from ..program import Piece, Program
 from ..schedule import Schedule, Sweep
-from .source import BITS, EXPANSIONS, F64, TYPES, TritonSource, as_block, literal, spell
+from .source import BITS, EXPANSIONS, F32, F64, TYPES, TritonSource, as_block, literal, spell
 from .tile import ALIGNMENT, Pattern, Tiling, power_of_two
 
 
@@ -222,6 +222,8 @@ class TritonEmitter:
     def _convert(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
         if source == target:
             return value
+        if source == F64 and target.itemsize == 2:  # not every back end rounds so far at once
+            value = self._convert(value, F64, F32)
         return self._let(f"{value} != 0" if target == torch.bool else f"{value}.to({TYPES[target]})")
 
     def _compute(self, node: Symbol, block: _Block | None) -> str:

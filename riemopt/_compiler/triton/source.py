@@ -12,7 +12,10 @@ F32, F64 = torch.float32, torch.float64
 # The columns, and the tiles' partial sums, that the closing kernel takes at once.
 FINISH_COLUMNS, _FINISH_PARTS = 8, 256
 
-TYPES = {F32: "tl.float32", F64: "tl.float64", torch.int64: "tl.int64", torch.bool: "tl.int1"}
+TYPES = {
+    torch.bool: "tl.int1",
+    **{t: str(t).replace("torch", "tl") for t in (torch.float16, torch.bfloat16, F32, F64, torch.int64)},
+}
 BITS = {F32: "tl.int32", F64: "tl.int64"}
 _OPERATORS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|"}
 _TEMPLATES = {

@@ -53,7 +53,8 @@ class Tiling(NamedTuple):
         resident = _THREADS * max(_ROOM // (max(len(read), 3) * program.dtype.itemsize), 1)
         points = min(power_of_two(resident // widest + 1) // 2, _THREADS) or 1
         shares = 1 if widest <= _LONGEST_UNSHARED else min(math.ceil(widest / _SHORTEST_SHARE), _MOST_SHARES)
-        return cls(points, shares, _VECTOR if aligned else 1, resident)
+        itemsize = max([4, *(program.operands[name].dtype.itemsize for name in read)])
+        return cls(points, shares, ALIGNMENT // itemsize if aligned else 1, resident)
 
     def programs(self, count: int) -> int:
         return -(-count // self.points) * self.shares
@@ -71,7 +72,7 @@ class Tiling(NamedTuple):
 
     def hands_over(self, width: int) -> bool:
         """Whether a thread holds coordinates of several points, and so not just of the one it works on."""
-        return self.points * self.block(width) > _THREADS * self.vector
+        return self.points * min(self.block(width) // self.vector, _THREADS) > _THREADS
 
 
 def vector_places(program: Program) -> list[int] | None:

@@ -116,6 +116,24 @@ def test_both_dtypes_and_long_rows_share_their_launches(launches):
     assert launches == ["riemopt_bundle"] * 9
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("rule", ["Adam", "SGD"])
+def test_flat_parameters_in_half_precision_share_it_too(rule, dtype, launches):
+    def make(device):
+        torch.manual_seed(0)
+        return [torch.nn.Parameter(torch.rand(shape).to(device, dtype)) for shape in [(9,), (5, 8), (3, 11)]]
+
+    actual, expected = make(DEVICE), make("cpu")
+    with riemopt.set_backend("triton"):
+        actual = trained(optimizer(rule, actual, lr=0.1), actual)
+    expected = trained(optimizer(rule, expected, lr=0.1), expected)
+    assert launches == ["riemopt_bundle"] * 3
+    for got, wanted in zip(actual, expected, strict=True):
+        # The interpreter truncates to bfloat16 at each step, where a GPU rounds.
+        torch.testing.assert_close(got.pop("x"), wanted.pop("x"), rtol=0, atol=6 * torch.finfo(dtype).eps)
+        torch.testing.assert_close(got, wanted)
+
+
 def test_gradients_that_come_and_go_or_move_in_memory(launches):
     def change(step, params):
         if step == 1:

@@ -31,6 +31,7 @@ def step(rule, manifold, shape, dtype, rows=None, **options):
 def bundle(dtype):
     spaces = [(riemopt.Euclidean(), (3,)), (riemopt.Euclidean(), (1, 20_000)), (riemopt.Sphere(), (3, 8))]
     params = [riemopt.ManifoldParameter(m.origin(shape, dtype=dtype).detach(), m) for m, shape in spaces]
+    params += [torch.nn.Parameter(torch.zeros(3, 8, dtype=half)) for half in (torch.bfloat16, torch.float16)]
     for p in params:
         p.grad = torch.zeros_like(p)
     optimizer("Rprop", params).step()

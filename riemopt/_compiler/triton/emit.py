@@ -28,7 +28,6 @@ class _Block(NamedTuple):
 
     columns: str
     inside: str | None
-    hands_over: bool
 
 
 class TritonEmitter:
@@ -173,8 +172,7 @@ class TritonEmitter:
 
         def block(start: int | str, is_cut: bool) -> _Block:
             columns = self._let(f"{lanes} + {start}")
-            inside = self._let(f"{columns} < {width}") if is_cut else None
-            return _Block(columns, inside, self.tiling.hands_over(width))
+            return _Block(columns, self._let(f"{columns} < {width}") if is_cut else None)
 
         if self.tiling.is_resident(width):
             yield [block(start, start + size > width) for start in range(0, width, size)]
@@ -192,19 +190,19 @@ class TritonEmitter:
             return points
         return self._let(f"{points}[:, None]" + ("" if block.inside is None else f" & {block.inside}"))
 
-    def _hand_over(self, value: str, is_needed: bool) -> str:
+    def _hand_over(self, value: str) -> str:
         """A per-point number, moved between the threads that hold coordinates and those that hold points.
 
         Left to itself, Triton would repeat a point's arithmetic in every thread that has one of its
         coordinates. It keeps the two sides of a gather apart.
         """
-        return self._let(f"tl.gather({value}, place, 0)") if is_needed else value
+        return self._let(f"tl.gather({value}, place, 0)")
 
-    def _column(self, value: str, dtype: torch.dtype, block: _Block) -> str:
-        """A per-point number, for arithmetic on the coordinates in a block."""
-        if dtype == torch.bool and block.hands_over:
-            return self._let(f"{self._column(self._let(f'{value}.to(tl.int32)'), torch.int32, block)} != 0")
-        return self._let(f"{self._hand_over(value, block.hands_over)}[:, None]")
+    def _column(self, value: str, dtype: torch.dtype) -> str:
+        """A per-point number, for arithmetic on coordinates."""
+        if dtype == torch.bool:
+            return self._let(f"{self._column(self._let(f'{value}.to(tl.int32)'), torch.int32)} != 0")
+        return self._let(f"{self._hand_over(value)}[:, None]")
 
     def _value(self, node: Symbol, dtype: torch.dtype, block: _Block | None = None) -> str:
         """The variable that holds `node` as `dtype`."""
@@ -217,7 +215,7 @@ class TritonEmitter:
             value = self._let(f"tl.where({value} > {largest}, {largest}, {value})")
             value = self._let(f"tl.where({value} < -{largest}, -{largest}, {value})")
         value = self._convert(value, own, dtype)
-        return self._column(value, dtype, block) if block and node.extent == Extent.POINT else value
+        return self._column(value, dtype) if block and node.extent == Extent.POINT else value
 
     def _convert(self, value: str, source: torch.dtype, target: torch.dtype) -> str:
         if source == target:
@@ -261,8 +259,10 @@ class TritonEmitter:
     def _total(self, node: Symbol, terms: str, dtype: torch.dtype) -> str:
         """The reduction of float64 terms, or of the bits of magnitudes in `dtype`."""
         if node.operation == "dot":
-            return self._let(f"tl.reduce({terms}, 1, add)")
-        return self._let(f"tl.reduce({terms}, 1, larger).to({TYPES[dtype]}, bitcast=True).to(tl.float64)")
+            return self._hand_over(f"tl.reduce({terms}, 1, add)")
+        return self._hand_over(
+            f"tl.reduce({terms}, 1, larger).to({TYPES[dtype]}, bitcast=True).to(tl.float64)"
+        )
 
     def _reduce(self, sweep: Sweep) -> None:
         shape, coordinates = (self.tiling.points, self.tiling.block(sweep.width)), self.precision.coordinates
@@ -280,8 +280,7 @@ class TritonEmitter:
                 else:
                     self._line(f"{total} = tl.maximum({total}, {_as_bits(factors[0], coordinates)})")
         for node, total in zip(sweep.reductions, totals, strict=True):
-            result = self._hand_over(self._total(node, total, coordinates), blocks[0].hands_over)
-            self._values[node.number, None] = result
+            result = self._values[node.number, None] = self._total(node, total, coordinates)
             if node.number in self._notes:
                 self._line(f"tl.store({self._note(node)} + share, {result})")
 
@@ -309,7 +308,7 @@ class TritonEmitter:
         if block is None or not self.schedule.valid.inputs:
             valid = "valid" if block is None else self._let("valid[:, None]")
         else:
-            valid = self._column("valid", torch.bool, block)
+            valid = self._column("valid", torch.bool)
         inside = "leads" if block is None else block.inside
         if not is_pooled:
             mask = valid if inside is None else self._let(f"{valid} & {inside}")

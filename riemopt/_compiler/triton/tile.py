@@ -70,10 +70,6 @@ class Tiling(NamedTuple):
         size = max(_THREADS * self.vector // self.points, narrowest, math.ceil(width / _MOST_BLOCKS))
         return power_of_two(min(size, width))
 
-    def hands_over(self, width: int) -> bool:
-        """Whether a thread holds coordinates of several points, and so not just of the one it works on."""
-        return self.points * min(self.block(width) // self.vector, _THREADS) > _THREADS
-
 
 def vector_places(program: Program) -> list[int] | None:
     """Which operands hold vectors, if each stretch of those keeps the alignment of its tensor; else None."""

@@ -54,6 +54,10 @@ READ = {
         "taxonID,parentNameUsageID,kingdom,phylum,class\n" + rows("{},{},K,P,C", NODES),
         NUMBERED,
     ),
+    "Darwin Core, in capitals": (
+        "TAXONID,PARENTNAMEUSAGEID,KINGDOM,PHYLUM,CLASS\n" + rows("{},{},K,P,C", NODES),
+        NUMBERED,
+    ),
     "titles with a namespace": ("dwc:taxonID,dwc:parentNameUsageID\n" + rows("{},{}", NODES), NUMBERED),
     "a parent beside another's id": ("id,parent_org_id,parent_id\n" + rows("{0},9,{1}", NODES), NUMBERED),
     "a parent beside its label": ("item,itemLabel,parent,parentLabel\n" + rows("{0},x,{1},y", EDGES), TREE),
@@ -181,6 +185,13 @@ REFUSED = {
         None,
         "",
     ),
+    "an edge that reads like the titles": (
+        "child,parent\nson,kin\nchild,parent\nparent,kin\nmother,parent\nfather,parent\n",
+        "dropped as titles may be an edge",
+        {"header": False, "skip_rows": 1},
+        "son<kin child<parent parent<kin mother<parent father<parent",
+    ),
+    "prose with one path in it": ("a, x\nb, x > y > z\nc, y\nd, z\ne, z\n", "no depth", None, ""),
     "RDF/XML that was cut short": (OWL, "not valid RDF", None, ""),
     "relations under another title": (
         "source,interaction,target\n" + rows("{},is_a,{}", EDGES) + "d,eats,f\n",

@@ -60,9 +60,11 @@ def title_words(title: str) -> list[str]:
     title = re.sub(r"\(.*\)|\[.*\]|^(dwc|col|rdfs|skos):", "", unicodedata.normalize("NFKC", title))
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|_", " ", title).lower()
     spaced = re.sub(r"^parent ?\d(?= |$|id)", "parent ", spaced)  # a second parent is a parent too
+    spaced = re.sub(r"^parent([a-z]{3,})id$", r"parent \1 id", spaced)  # as a database folds `parentTaxonID`
     return re.findall(r"\w+", _RUN_TOGETHER.sub(r"\1 \2", spaced))
 
 
+@functools.lru_cache(maxsize=1024)
 def title_role(title: str) -> str | None:
     """What a title such as `Parent ID`, `child_name` or `parentNameUsageID` says of its column."""
     words = title_words(title)
@@ -85,11 +87,13 @@ def names_a_direction(title: str) -> bool:
     return title_role(title) is not None and not _DIRECTED_WORDS.isdisjoint([*words, "".join(words)])
 
 
+@functools.lru_cache(maxsize=1024)
 def is_id_title(title: str) -> bool:
     # Open Images calls its ids `LabelName`.
     return title == "LabelName" or not _ID_WORDS.isdisjoint(title_words(title)[-1:])
 
 
+@functools.lru_cache(maxsize=1024)
 def is_label_title(title: str) -> bool:
     return not _LABEL_WORDS.isdisjoint(title_words(title)[-1:]) and title_role(title) != "parent"
 

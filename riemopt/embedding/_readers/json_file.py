@@ -133,8 +133,7 @@ def _read_nested(roots: list[Any], source: Source, collector: EdgeCollector) -> 
         members = item if isinstance(item, dict) else {"name": item}
         title, code = _own(members, is_label_title), _own(members, is_id_title)
         node = tree.descend([title], parent) if title and not code else tree.add(parent, title)
-        if code:
-            tree.ids[node] = code
+        tree.ids |= {node: code} if code else {}
         children = [child for key in members if key in keys for child in _as_list(members[key])]
         pending += [(child, node) for child in reversed(children)]
     return f"a nested tree; {kept}; {tree.collect(collector)}"

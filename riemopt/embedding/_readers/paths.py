@@ -56,7 +56,7 @@ class Paths:
             return False
         rows = list(self.sheet.rows(self.header))
         paths, width = [self._steps(row, self.column) for row in rows], max(len(row.filled) for row in rows)
-        if self.is_titled or width > 2:
+        if self.is_titled or width > 2 or 2 * sum(len(path) > 1 for path in paths) + 1 < len(paths):
             return self.is_titled
         if self.layout == "lineages":
             return width == 2 and (all(_RANK.match(p[-1]) for p in paths if p[1:]) or are_nested(paths))

@@ -1,9 +1,9 @@
 """Tables with a row for each edge, which may name its relation, or for each node with its parent."""
 
-import dataclasses
 import re
 import sys
 from collections import Counter
+from dataclasses import astuple, replace
 from functools import partial
 from itertools import dropwhile, islice, product
 from operator import itemgetter
@@ -58,7 +58,7 @@ class EdgeTable:
         collector.direction_stated = columns.direction_stated
         relations, kept = self._relations()
         unjoined, weighted, unweighted = dict[str, Row](), 0, 0
-        places = [-1 if i is None else i for i in dataclasses.astuple(columns)[:5]]
+        places = [-1 if i is None else i for i in astuple(columns)[:5]]
         pick, blanks, missing = itemgetter(*places), [""] * (max(places) + 1), self.sheet.options.missing
         for row in self._rows(collector.dropped):
             child, parent, text, title, relation = pick(row.cells + blanks)
@@ -125,8 +125,7 @@ class EdgeTable:
         rows = self._rows if asked or not (columns.direction_stated or self.collector.lengths) else list
         edges = ((map(row.cell, (*used[:2], i)) for row in rows()) for i in spare)
         kinds = (i for i, cells in zip(spare, edges, strict=True) if holds_relations(spare[i], cells, asked))
-        relation = next(kinds, None) if columns.relation is None else columns.relation
-        return dataclasses.replace(columns, label=min(labels, default=None), relation=relation)
+        return replace(columns, label=min(labels, default=None), relation=next(kinds, columns.relation))
 
     def _width(self) -> int:
         """How many cells a row may fill. More mean that a name held the delimiter, and others shifted."""
@@ -182,6 +181,8 @@ class EdgeTable:
         if unlisted := self.own == self.columns.child and unjoined and collector.index.keys() - self.listed:
             remark = f"no row has the id of {counted(len(unlisted), 'node')}, such as {min(unlisted)[:40]!r}"
             (collector.doubts if 4 * len(unlisted) > len(self.listed) else collector.notes).append(remark)
+        if collector.dropped["title row"] and self.top.cell(self.columns.parent) in collector.index:
+            collector.doubts.append("a row that was dropped as titles may be an edge; see --no-header")
         may_be_titles = self.header is None and self.sheet.options.header is None
         collector.doubt_lone_ends(first=may_be_titles, last=self.own is None or bool(unlisted))
 

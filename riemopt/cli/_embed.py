@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from riemopt.embedding import Edges, PoincareEmbedding, read_edges, wordnet_mammals
 from riemopt.embedding._fitting import Checkpoint
+from riemopt.embedding._graph.shape import is_mostly_cycles
 from riemopt.embedding._messages import counted
 from riemopt.embedding._output.model_file import load_snapshot
 from riemopt.embedding._readers.files import read_distances
@@ -30,6 +31,8 @@ def embed(arguments: Namespace) -> Outcome:
     report_edges(arguments, edges, arguments.edges or "WordNet's mammals")
     held_out = None
     if arguments.hold_out:
+        if is_mostly_cycles(edges.matrix):
+            raise ValueError("--hold-out needs a hierarchy, and these edges are undirected or lie on cycles")
         whole = edges if arguments.closure is False else edges.closure(model.max_edges)
         edges, held_out = whole.split(arguments.hold_out, seed=model.seed)
         model.set_params(closure=False)

@@ -14,6 +14,7 @@ from riemopt.manifolds import PoincareBall, nearest
 
 from ._graph.edges import Edges
 from ._graph.lookup import Lookup
+from ._graph.shape import is_undirected
 from ._is_a import Hierarchy, IsAThreshold
 from ._messages import counted
 from ._output.export import export
@@ -193,7 +194,7 @@ class TrainedEmbedding:
 
     def _hierarchy(self) -> Hierarchy:
         self._require_fitted()
-        if self._distances or self._settings["undirected"]:
+        if self._distances or self._settings["undirected"] or is_undirected(self.edges_.matrix):
             cause = "fitted to distances" if self._distances else "trained on undirected edges"
             raise ValueError(f"this model was {cause}, so it cannot tell which node is a kind of which")
         return Hierarchy(self.vectors_, self.edges_.matrix, self._settings["closure"])

@@ -264,6 +264,14 @@ def test_a_file_with_the_parent_first_is_not_scored_upside_down(tmp_path, capsys
     assert main(["evaluate", model, path, "--columns", "2,1", "--missing", "NA"]) == 0
 
 
+def test_a_file_that_is_undirected_answers_no_question_of_kind(tmp_path, capsys):
+    nx.write_gexf(nx.balanced_tree(3, 3), path := str(tmp_path / "tree.gexf"))
+    with pytest.raises(ValueError, match="undirected edges"):
+        PoincareEmbedding(epochs=1).fit(path).is_a("1", "13")
+    assert main(["embed", path, "-o", str(tmp_path / "m"), "--hold-out", "0.1"]) == 1
+    assert "--hold-out needs a hierarchy" in capsys.readouterr().err
+
+
 def test_lines_are_whole_and_numbered_across_the_blocks_of_a_long_file():
     text = "".join(f"n{node}\tn{node // 3}\n" + "\n" * (node % 2) for node in range(1, 5000))
     assert pairs(read(text)) == {(f"n{node}", f"n{node // 3}") for node in range(1, 5000)}

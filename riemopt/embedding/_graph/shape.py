@@ -74,6 +74,12 @@ def is_mostly_cycles(matrix: Any) -> bool:
     return bool(2 * (loop.repeat(np.diff(matrix.indptr)) == loop[matrix.indices]).sum() > matrix.nnz)
 
 
+def is_undirected(matrix: Any) -> bool:
+    """Whether every edge goes both ways. Two edges are too few to tell."""
+    last = np.searchsorted(matrix.indptr, matrix.nnz) - 1  # in a hierarchy, one edge settles it
+    return bool(matrix.nnz > 2 and matrix[matrix.indices[-1], last] and not (matrix != matrix.T).nnz)
+
+
 def _look_alikes(names: list[str], matrix: Any) -> tuple[str, bool]:
     """A remark on two names that differ only in case or in form, and whether they split a branch in two.
 

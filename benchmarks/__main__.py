@@ -10,6 +10,7 @@ RUNS = [
     ["convolution"],
     ["steps", "--json", "output/steps.json"],
     ["chart", "output/steps.json", "output/steps.png"],
+    ["operations"],
     ["startup"],
     ["keeper"],
     ["convergence"],

@@ -31,6 +31,8 @@ _SPHERE = Sphere()
 def _cayley(x: Tensor, u: Tensor) -> Tensor:
     """Wen and Yin's (2013) curve, with its n×n solve reduced to p×p."""
     # The system's condition grows as the square of the step.
+    if devices.lacks(x, "float64") and x.shape[-2] > x.shape[-1]:
+        return _cayley_by_factors(x, u)
     is_short = is_eager_cpu(u) and u.numel() > 0 and torch.linalg.matrix_norm(u.detach()).max() <= 2
     return _cayley_as_given(x, u) if is_short else widely(_cayley_as_given, x, u)
 
@@ -43,6 +45,16 @@ def _cayley_as_given(x: Tensor, u: Tensor) -> Tensor:
         system, ends = system + 0.25 * (normal.mH @ normal), ends + normal
     # The curve keeps whatever error `x` has, so that error is taken out afresh.
     return q_factor(devices.solve(system.mT, ends.mT).mT - x)
+
+
+def _cayley_by_factors(x: Tensor, u: Tensor) -> Tensor:
+    """With the R of [I; N/2] taken out on both sides of the system, which then needs no square of N."""
+    spin, p = x.mH @ u, x.shape[-1]
+    identity = identity_like(spin)
+    q = q_factor(torch.cat([identity.expand_as(spin), 0.5 * (u - x @ spin)], -2))
+    inverse, tilt = q[..., :p, :], q[..., p:, :]
+    system = identity - 0.5 * (inverse.mH @ spin @ inverse)
+    return q_factor(2 * (x @ inverse + tilt) @ devices.solve(system, inverse.mH) - x)
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ _LIMITS = {dtype: (radius_limit(dtype), step_limit(dtype)) for dtype in (torch.f
 def margin(norm2: Value, c: Value, slack: Value = 1e-6) -> Value:
     """1 − c|x|², or NaN for a point that is further outside the ball than rounding by `slack` explains."""
     exact = 1 - c * norm2
-    return ops.where(exact < -slack, math.nan, ops.at_least(exact, _LEAST_MARGIN))
+    return ops.at_least(ops.where(exact < -slack, math.nan, exact), _LEAST_MARGIN)
 
 
 @dataclass(frozen=True)
@@ -64,7 +64,7 @@ class BallGeometry(VectorGeometry):
 
     def inner(self, x: Value, u: Value, v: Value) -> Value:
         inverse = 1 / self.margin(x)
-        return 4 * inverse * inverse * ops.dot(u, v)
+        return 4 * (inverse * inverse) * ops.dot(u, v)
 
     def projx(self, x: Value) -> Value:
         return x * ops.shrink_root(self.c * ops.dot(x, x), self.limit)
@@ -112,13 +112,13 @@ class BallGeometry(VectorGeometry):
         b = a * (1 - tanh2) * scale
 
         # A point that was put well beyond the step limit is not dragged back to it.
-        limit = self.step_limit + ops.where(a < 1 - self.step_limit, ops.sign(a), 0.0) * (
-            self.limit - self.step_limit
-        )
+        is_beyond = ops.where(a < 1 - self.step_limit, ops.sign(a), 0.0)
+        limit = self.step_limit + is_beyond * (self.limit - self.step_limit)
+        usual, least = ((1 - reach) * (1 + reach) for reach in (self.step_limit, self.limit))
         reach2 = norm2 + (a - b)
         clip = ops.shrink_root(reach2, limit)
         y = x + ((clip - 1 + clip * a * scale * tanh2) * x + (clip * a * scale) * w)
-        stretch = ops.at_least(b, (1 - limit) * (1 + limit)) * inverse
+        stretch = ops.at_least(b, usual + is_beyond * (least - usual)) * inverse
 
         def carry(v: Value) -> Value:
             along_x, along_w, turn = c * ops.dot(x, v), c * ops.dot(w, v), 2 * stretch * scale

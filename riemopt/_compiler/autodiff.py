@@ -64,7 +64,10 @@ def _varying(nodes: Iterable[Symbol], names: Mapping[str, int]) -> set[int]:
 
 
 def _sum(terms: Iterable[Symbol]) -> Symbol:
-    return functools.reduce(operator.add, terms)
+    repeats: dict[int, list[Symbol]] = {}
+    for term in terms:
+        repeats.setdefault(term.number, []).append(term)
+    return functools.reduce(operator.add, [len(same) * same[0] for same in repeats.values()])
 
 
 def _terms(vector: Symbol, made_before: int, factor: Symbol | None = None) -> Iterator[tuple[Symbol, Symbol]]:

@@ -121,7 +121,8 @@ class _Site:
         self.call, self.are_floats = call, are_floats
         self.has_gradients = any(tensor.requires_grad for tensor in tensors)
         self.can_be_saved = not any(tensor.is_inference() for tensor in tensors)
-        self.is_worthwhile = backend.chosen() != "auto" or any(t.numel() >= _WORTH_FUSING for t in tensors)
+        is_compiled = backend.chosen() == "auto" and backend_for(tensors[0]) is not None
+        self.is_worthwhile = not is_compiled or any(t.numel() >= _WORTH_FUSING for t in tensors)
         self.backward_sites: list[_Site] = []
         self._allocate, self._wide = allocator(tensors[0].device), wide_dtype(tensors[0])
         # The slopes follow the values, and lack their last axis if the results do.
@@ -138,7 +139,7 @@ class _Site:
         self._layouts = [None if is_float else next(layouts) for is_float in are_floats]
         self.plan: Any = None
         # The back ends still to try, the fastest first.
-        is_large = any(tensor.numel() >= WORTH_TRACING for tensor in tensors)
+        is_large = not tensors[0].is_cpu or any(tensor.numel() >= WORTH_TRACING for tensor in tensors)
         backends = filter(None, [backend_for(tensors[0]), "torch" if is_large else None])
         self._untried = list(backends) if len({tensor.device for tensor in tensors}) == 1 else []
 

@@ -201,12 +201,14 @@ def ratio(numerator: Value, denominator: Value) -> Value:
 
 def shrink(size: Value, limit: Value) -> Value:
     """The factor that brings `size` down to `limit`: exactly 1 for a size within it."""
-    return where(size <= limit, 1.0, limit / at_least(size, limit))
+    is_within = size <= limit
+    return where(is_within, 1.0, limit / where(is_within, 1.0, size))
 
 
 def shrink_root(square: Value, limit: Value) -> Value:
     """`shrink(sqrt(square), limit)`, for a limit that is seldom reached."""
-    return rarely(square > limit * limit, limit / sqrt(at_least(square, limit * limit)), 1.0)
+    is_beyond = square > limit * limit
+    return rarely(is_beyond, limit / sqrt(where(is_beyond, square, 1.0)), 1.0)
 
 
 def sinc_cos(square: Value) -> tuple[Value, Value]:

@@ -22,7 +22,7 @@ LACKING = {
 
 
 def lacks(x: Tensor, feature: str | None) -> bool:
-    return not x.is_cpu and feature in LACKING.get(x.device.type, ())
+    return feature in LACKING.get(x.device.type, ())
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:

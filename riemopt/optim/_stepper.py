@@ -100,7 +100,7 @@ class Stepper:
             _fused_backend.tracing_obstacle(x, self.geometry, self.layout) is None
             and self.geometry.is_vector
             and self.layout.unit_size > 1
-            and x.numel() >= WORTH_TRACING
+            and (x.numel() >= WORTH_TRACING or not x.is_cpu)
         )
         stepped = _fused_backend.TANGENT_SPACE if self.split else self.geometry
         sizes = self.layout.real_dtype, max(self.layout.unit_size, 1), torch.finfo(wide_dtype(x)).bits == 64

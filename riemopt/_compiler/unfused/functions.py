@@ -1,8 +1,8 @@
 """The PyTorch function for each operation of a program."""
 
-import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,6 +24,12 @@ def _asinh(x: Tensor) -> Tensor:
     return torch.addcdiv(x.abs(), x2, (x2 + 1).sqrt_().add_(1)).log1p_().copysign_(x)
 
 
+def _just_below(bound: float, like: Tensor) -> float:
+    """PyTorch's thresholds include the bound itself."""
+    kind = np.float64 if like.dtype is torch.float64 else np.float32
+    return float(np.nextafter(kind(bound), kind(-np.inf)))
+
+
 def convert(dtype: torch.dtype, x: Tensor, out: Tensor | None = None) -> Tensor:
     return x.to(dtype) if out is None else out.copy_(x)
 
@@ -32,12 +38,11 @@ def saturate(x: Tensor) -> Tensor:
     return x.float().clamp_(-LARGEST_FLOAT32, LARGEST_FLOAT32)
 
 
-def dot(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    products = torch.mul(a, b, out=out)
-    if products.is_cpu and not torch.is_autocast_enabled("cpu"):
+def _total(terms: Tensor, out: Tensor | None = None) -> Tensor:
+    if terms.is_cpu and out is None and not torch.is_autocast_enabled("cpu"):
         # BLAS adds up short rows twice as fast.
-        return (products @ products.new_ones(products.shape[-1])).unsqueeze(-1)
-    return products.sum(-1, keepdim=True)
+        return (terms @ terms.new_ones(terms.shape[-1])).unsqueeze(-1)
+    return torch.sum(terms, -1, keepdim=True, out=out)
 
 
 def square(a: Tensor) -> Tensor:
@@ -48,33 +53,38 @@ def square_in_range(a: Tensor) -> Tensor:
     return in_range(square(a))
 
 
-def peak(a: Tensor, out: Tensor | None = None) -> Tensor:
-    return torch.abs(a, out=out).amax(-1, keepdim=True)
-
-
-# The operations that can write into a buffer.
-BUFFERED: dict[str, Callable[..., Tensor]] = {
+# Each is an operation on the coordinates, and then a function of all its results.
+REDUCTIONS: dict[str, tuple[str, Callable[..., Tensor]]] = {
+    "dot": ("mul", _total),
+    "peak": ("abs", lambda sizes, out=None: torch.amax(sizes, -1, keepdim=True, out=out)),
+}
+_ARITHMETIC: dict[str, Callable[..., Tensor]] = {
     "add": torch.add,
     "sub": torch.sub,
     "mul": torch.mul,
     "div": torch.div,
+    "add_scaled": lambda c, a, k, out=None: torch.add(c, a, alpha=k, out=out),
+    "add_product": lambda c, a, b, k, out=None: torch.addcmul(c, a, b, value=k, out=out),
+    "add_quotient": lambda c, a, b, k, out=None: torch.addcdiv(c, a, b, value=k, out=out),
+}
+# The operations whose operands and result may differ in dtype.
+PROMOTING = {*_ARITHMETIC, "<", "<=", "==", "!="}
+# Those that can write into a buffer.
+BUFFERED: dict[str, Callable[..., Tensor]] = {
+    **_ARITHMETIC,
     "abs": torch.abs,
     "sign": torch.sign,
     "sqrt": torch.sqrt,
     "where": torch.where,
     "at_least": torch.clamp_min,
     "at_most": torch.clamp_max,
-    "evaluated": lambda x, out=None: torch.mul(x, 1, out=out),
-    "dot": dot,
-    "peak": peak,
 }
 FUNCTIONS: dict[str, Callable[..., Tensor]] = {
     **{name: operation.on_tensors for name, operation in OPERATIONS.items()},
     **BUFFERED,
     "short_tanhc": _short_tanhc,
     "asinh": _asinh,
-}
-WITH_PRODUCT: dict[str, Callable[..., Tensor]] = {
-    "add": torch.addcmul,
-    "sub": functools.partial(torch.addcmul, value=-1),
+    "least_number": torch.fmin,
+    "replace_below": lambda x, bound, value: torch.threshold(x, _just_below(bound, x), value),
+    "zero_below": lambda y, x, bound: torch.ops.aten.threshold_backward.default(y, x, _just_below(bound, x)),
 }

@@ -1,5 +1,6 @@
 """A program run as PyTorch operations, on one block of points after another."""
 
+import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 from torch import Tensor
 
 from riemopt._support.devices import wide_dtype
-from riemopt._support.modes import is_dense, is_eager_cpu
+from riemopt._support.modes import has_values, is_dense, is_eager_cpu
 
 from ..memory import UnfitTensor, check_rows
 from ..program import Program
@@ -23,12 +24,28 @@ _DEVICE_BLOCK = 1 << 26
 _FEWEST_POINTS = 3000
 
 
+def _filled(device: torch.device, value: float, width: int, dtype: torch.dtype) -> Tensor:
+    return torch.full((width,), value, dtype=dtype, device=device)
+
+
+@functools.lru_cache(1024)
+def _kept(stream: object, device: torch.device, bits: str, width: int, dtype: torch.dtype) -> Tensor:
+    """Filling one takes a launch. Only the stream that did so is sure to find it done."""
+    return _filled(device, float.fromhex(bits), width, dtype)
+
+
+def _stream_of(device: torch.device) -> object:
+    accelerator = torch.accelerator.current_accelerator()
+    has_streams = accelerator is not None and accelerator.type == device.type
+    return torch.accelerator.current_stream(device) if has_streams else None
+
+
 class UnfusedKernel:
     """Offers what a compiled kernel does. Off the CPU it reads no value back."""
 
     def __init__(self, program: Program) -> None:
         self.program = program
-        self._routines: dict[tuple[torch.dtype, bool], Routine] = {}
+        self._routines: dict[tuple[torch.dtype, bool, bool], Routine] = {}
         self._last: tuple[Any, ...] = ()
         self._rows = [
             (name, o.dtype, o.size, "" if o.shared else o.index) for name, o in program.operands.items()
@@ -105,16 +122,20 @@ class UnfusedKernel:
     def _prepare(
         self, tensors: Sequence[Tensor], constants: Sequence[float], *, narrows: bool = False
     ) -> tuple[Routine, Any]:
-        key = (wide_dtype(tensors[0]), narrows)
+        like, values = tensors[0], tuple(constants)
+        key = (wide_dtype(like), like.is_cpu, narrows)
         if key not in self._routines:
-            self._routines[key] = Routine(self.program, *key)
-        routine, values = self._routines[key], tuple(constants)
-        if not is_eager_cpu(tensors[0]):
-            return routine, routine.shared_values(values, tensors[0].device)
+            self._routines[key] = Routine(self.program, key[0], on_cpu=like.is_cpu, narrows=narrows)
+        routine, device = self._routines[key], like.device
+        # A CUDA graph would go on reading a number that was kept, after its memory had been freed.
+        if not has_values(like):
+            return routine, routine.shared_values(values, functools.partial(_filled, device))
+        stream = None if device.type == "cpu" else _stream_of(device)
         last = self._last
-        if last[:2] != (routine, values):
-            last = self._last = routine, values, routine.shared_values(values, tensors[0].device)
-        return routine, last[2]
+        if last[:4] != (routine, values, device, stream):
+            shared = routine.shared_values(values, lambda v, *form: _kept(stream, device, v.hex(), *form))
+            last = self._last = routine, values, device, stream, shared
+        return routine, last[4]
 
     def _blocks(self, length: int, points_each: int, like: Tensor) -> Iterator[slice]:
         """Nearly equal stretches of an axis, each entry of which holds so many points."""

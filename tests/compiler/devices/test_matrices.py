@@ -155,6 +155,19 @@ def test_a_step_of_any_size_and_rank(kind, shape, size):
     assert_is_q_factor(y, moved, F32)
 
 
+@pytest.mark.parametrize("space", ["polar", "cayley", "grassmann", "rotations"])
+@pytest.mark.parametrize("size", [1e2, 1e30])
+def test_long_steps_of_rank_one_without_float64(space, size):
+    make, (n, p) = FRAMES[space]
+    x = plain(make().random(20, n, p))
+    u = size * make().proju(x, torch.randn(20, n, 1) * torch.randn(20, 1, p))
+    with stand_in("mps"):
+        y = make().retr(x.to(DEVICE), u.to(DEVICE)).cpu()
+    # A step is cut to entries of 10,000, and their rounding moves its end.
+    rounding = 20 * min(size, 1e4) * torch.finfo(F32).eps
+    assert_near([y.double()], [make().retr(x.double(), u.double())], rounding)
+
+
 def assert_is_q_factor(q, a, dtype):
     """As Householder's is: that of a matrix whose columns differ from those of `a` by rounding."""
     rounding, r = 20 * torch.finfo(dtype).eps, q.mT @ a
@@ -239,8 +252,9 @@ def test_products_are_widened_where_cuda_is_set_to_round_them():
 
     x = torch.zeros(1).as_subclass(OnCuda)
     assert devices.product_dtype(x) is F32
-    torch.set_float32_matmul_precision("high")
+    settings, before = torch.backends.cuda.matmul, torch.backends.cuda.matmul.fp32_precision
+    settings.fp32_precision = "tf32"
     try:
         assert devices.product_dtype(x) is F64
     finally:
-        torch.set_float32_matmul_precision("highest")
+        settings.fp32_precision = before

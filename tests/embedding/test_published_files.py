@@ -95,6 +95,10 @@ READ = {
         json.dumps({"directed": False, "links": [{"source": c, "target": p} for c, p in EDGES]}),
         TREE + rows(" {1}<{0}", EDGES),
     ),
+    "a parent under an id that was merged": (
+        rows("[Term]\nid: {0}\nalt_id: old_{0}\nis_a: {1}", EDGES).replace("is_a: b", "is_a: old_b", 1),
+        TREE,
+    ),
     "a reasoner's owl:Nothing": (f"{OWL}{NOTHING}</rdfs:Class></rdf:RDF>", TREE),
 }
 
@@ -195,6 +199,26 @@ REFUSED = {
     "RDF/XML that was cut short": (OWL, "not valid RDF", None, ""),
     "relations under another title": (
         "source,interaction,target\n" + rows("{},is_a,{}", EDGES) + "d,eats,f\n",
+        *IS_A,
+    ),
+    "pandas' numbers for titles": (
+        "0,1\n" + rows("{},{}", NODES[1:]),
+        "may be titles; give --header",
+        {"header": True},
+        NUMBERED,
+    ),
+    "pandas' numbers above nodes of those names": (
+        "0,1\n1,0\n2,0\n3,1\n4,1\n5,2\n6,2\n",
+        "may be titles; give --header",
+        {"header": True},
+        "1<0 2<0 3<1 4<1 5<2 6<2",
+    ),
+    "relations as Pajek's labels": (
+        "*Vertices 7\n"
+        + rows("{} {}", enumerate("abcdefg", 1))
+        + "*Arcs\n"
+        + rows("{} {} 1 l is_a", NODES[1:])
+        + "4 6 1 l eats\n",
         *IS_A,
     ),
     "relations in GML": (mixed(nx.generate_gml, "label"), *IS_A),

@@ -6,7 +6,7 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from itertools import chain, filterfalse
+from itertools import chain, filterfalse, islice
 from typing import Any
 
 import numpy as np
@@ -86,6 +86,12 @@ class EdgeCollector:
         for place, hint in [(0, "give --header or --no-header")] * first + [(-1, "is it a footer?")] * last:
             if is_lone[place]:
                 self.doubts.append(f"{tuple(names[i] for i in ends[place])} touches no other edge; {hint}")
+
+    def doubt_numbered_titles(self) -> None:
+        """pandas titles columns 0 and 1. Taken for an edge, those would add a node or close a cycle."""
+        is_first = list(islice(self.index, 2)) == ["0", "1"]
+        if is_first and len(self) > 2 and (len(self) >= len(self.index) or self._ends.count(0) == 1):
+            self.doubts.append("its first row, 0 and 1, may be titles; give --header or --no-header")
 
     def finish(self) -> Collected:
         # The largest of the negated lengths is the shortest.

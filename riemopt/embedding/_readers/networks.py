@@ -82,12 +82,12 @@ def read_pajek(source: Source, collector: EdgeCollector) -> str:
                     edges = [(row, head, float(cell)) for head, cell in enumerate(cells, 1) if float(cell)]
                 else:
                     raise ValueError(f"only vertices, arcs, edges and a matrix are read, not {section!r}")
-            graph.add_weighted_edges_from(edges, relation=dict(pairwise(cells)).get("relation", kind))
+            words = {"relation": kind} | dict(pairwise(cells))
+            graph.add_weighted_edges_from(edges, relation=words["relation"], label=words.get("l"))
             sections.add(section.startswith("*edges"))
     if len(sections) > 1:
         raise ValueError("it has both arcs and undirected edges; save the hierarchy's arcs alone")
-    graph = graph.to_undirected() if True in sections else graph
-    return f"Pajek; {_collect(graph, source, collector, by_label=True)}"
+    return f"Pajek; {_collect(graph.to_undirected() if True in sections else graph, source, collector, True)}"
 
 
 def _collect(graph: Any, source: Source, collector: EdgeCollector, by_label: bool, nesting: Any = ()) -> str:
@@ -97,7 +97,7 @@ def _collect(graph: Any, source: Source, collector: EdgeCollector, by_label: boo
     names, turned = labels if by_label else {node: str(node) for node in graph}, source.is_reversed()
     edges = [(*ends, graph.graph.get("edge_default", {}) | data) for *ends, data in graph.edges(data=True)]
     asked, is_hierarchy = bool(source.options.relation), graph.is_directed() and not collector.lengths
-    keys = dict.fromkeys(key for *_, data in edges for key in data if asked or is_hierarchy)
+    keys = dict.fromkeys(key for *_, data in edges for key in data if data[key] and (asked or is_hierarchy))
     kind = next((k for k in keys if holds_relations(k, ((a, b, d.get(k)) for a, b, d in edges), asked)), None)
     kinds = [str(data.get(kind, "edges")) for *_, data in edges] + ["parents"] * len(nesting)
     relations, kept = source.relations(Counter(kinds))

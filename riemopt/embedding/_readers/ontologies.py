@@ -10,8 +10,7 @@ from .source import Source, library, parsing
 
 # An OBO value ends where its qualifiers or its comment begin.
 _CLAUSE = re.compile(r"([\w-]++)\s*+:((?:[^\\!{]|\\.?|\{(?![^}]*=))*+)(\{.*)?")
-_BASE = "file:///"  # for relative IRIs, where the file gives no base
-_OWL = "{http://www.w3.org/2002/07/owl#}"
+_BASE, _OWL = "file:///", "{http://www.w3.org/2002/07/owl#}"  # the base is for files that give none
 _NOTHING = "http://www.w3.org/2002/07/owl#Nothing"  # reasoners put it under every leaf
 _LANG, _XML_BASE = (f"{{http://www.w3.org/XML/1998/namespace}}{name}" for name in ("lang", "base"))
 
@@ -58,8 +57,9 @@ def read_obo(source: Source, collector: EdgeCollector) -> str:
             # An edge with a `gci_relation` holds only under a condition, such as in one species.
             if "gci_relation" in (clause[3] or ""):
                 collector.dropped["conditional edge"] += 1
-            elif clause[1] in ("id", "name", "is_a", "relationship", "is_obsolete"):
+            elif clause[1] in ("id", "alt_id", "name", "is_a", "relationship", "is_obsolete"):
                 stanzas.setdefault(start, []).append((clause[1], re.sub(r"\\(.)", r"\1", clause[2].strip())))
+    merged = {old: dict(s).get("id", old) for s in stanzas.values() for tag, old in s if tag == "alt_id"}
     for start, clauses in stanzas.items():
         ids = [value for tag, value in clauses if tag == "id"]
         for tag, value in clauses:
@@ -67,7 +67,7 @@ def read_obo(source: Source, collector: EdgeCollector) -> str:
             if len(ids) != 1 or (tag in ("is_a", "relationship") and len(link) != 2):
                 raise ValueError(f"the [Term] on line {start} has no id of its own, or a malformed {tag}")
             if tag in ("is_a", "relationship"):
-                terms.link(ids[0], *link)
+                terms.link(ids[0], link[0], merged.get(link[1], link[1]))
             terms.describe(ids[0], tag, value)
     return f"OBO; {terms.collect(source, collector)}"
 

@@ -28,8 +28,7 @@ class EdgeTable:
         self.top = edge_header(sheet) or self._above_the_edges()
         self.titles, self.header = self.top.cells, self.top if self.top.cells else None
         self._rows = partial(sheet.rows, self.top)
-        rows = [row for row in sheet.sample if row.line > self.top.line]
-        if not rows:
+        if not (rows := [row for row in sheet.sample if row.line > self.top.line]):
             raise ValueError("there are no edges below the header")
         if options.columns is not None and len(options.columns) not in (2, 3):
             raise ValueError(f"columns must be child, parent and optionally weight, got {[*options.columns]}")
@@ -184,6 +183,8 @@ class EdgeTable:
         if collector.dropped["title row"] and self.top.cell(self.columns.parent) in collector.index:
             collector.doubts.append("a row that was dropped as titles may be an edge; see --no-header")
         may_be_titles = self.header is None and self.sheet.options.header is None
+        if may_be_titles and self.sheet.delimiter != " ":
+            collector.doubt_numbered_titles()
         collector.doubt_lone_ends(first=may_be_titles, last=self.own is None or bool(unlisted))
 
     def _describe(self, weighted: bool) -> str:
@@ -202,8 +203,7 @@ def _too_short(row: Row) -> ValueError:
 
 def _positional_columns(rows: list[Row]) -> Columns:
     """Child, parent and weight in that order, passing over columns that are empty throughout."""
-    used = sorted({i for row in rows for i, cell in enumerate(row.cells) if cell})
-    if len(used) < 2:
+    if len(used := sorted({i for row in rows for i, cell in enumerate(row.cells) if cell})) < 2:
         raise _too_short(Row(rows[0].line, rows[0].filled))
     if all(len(row.filled) > 3 for row in rows):
         hint = "say which are the child and the parent, as in --columns 1,2, or give --format"

@@ -52,7 +52,16 @@ class Cover:
             if node.number in needed and node.inputs and not self.is_float(node):
                 calls.append((node, self._call(node)))
                 needed.update(source.number for source in calls[-1][1].sources)
-        self.calls = calls[::-1]
+        self.calls: list[tuple[Symbol, Call]] = []
+        # A product with one use waits for it, and so holds its memory briefly.
+        self._waiting = {node.number: (node, call) for node, call in calls}
+        self._schedule([*(node for node, _ in reversed(calls) if not self._is_private(node)), *goals])
+
+    def _schedule(self, nodes: Sequence[Symbol]) -> None:
+        for node in nodes:
+            if (entry := self._waiting.pop(node.number, None)) is not None:
+                self._schedule(entry[1].sources)
+                self.calls.append(entry)
 
     def is_float(self, node: Symbol) -> bool:
         """Whether it depends on no tensor."""
@@ -88,17 +97,16 @@ class Cover:
         return best
 
     def _choice(self, node: Symbol) -> Call:
-        """Some need no comparison of their own."""
+        """Some need no comparison of their own. That saves a launch, but no time on the CPU."""
         test, chosen, other = node.inputs
-        if test.operation == "<":
+        if test.operation == "<" and not self._on_cpu:
             x, bound = test.inputs
             if self._is_number(bound) and self._is_number(chosen) and x.width == other.width:
                 if other is x:
                     return Call("replace_below", [x], [bound, chosen])
                 if chosen is self._graph.lift(0.0):
                     return Call("zero_below", [other, x], [bound])
-            # The CPU's `fmin` takes one number at a time.
-            if other is self._one and chosen.operation == "div" and not self._on_cpu:
+            if other is self._one and chosen.operation == "div":
                 limit, length = chosen.inputs
                 # This is `ops.shrink_root`.
                 square = self._graph.lift(limit.detail**2) if limit.operation == "literal" else limit * limit

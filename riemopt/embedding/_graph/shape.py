@@ -2,21 +2,18 @@
 
 import re
 import unicodedata
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from .._messages import counted
-from .collector import EdgeCollector
-
-if TYPE_CHECKING:
-    from .edges import Edges
+from .collector import Collected, EdgeCollector
 
 # What databases, data frames and spreadsheets write where there is no node.
 NO_NODE = re.compile(r"null|\(null\)|none|nan|#?n/?a|<na>|\\n|[-#]|-1(\.0+)?", re.IGNORECASE)
 
 
-def review(edges: "Edges", collector: EdgeCollector, from_cells: bool) -> tuple[bool, str]:
+def review(edges: Collected, collector: EdgeCollector, from_cells: bool) -> tuple[bool, str]:
     """Whether what a reader collected is upside down, and any reason to refuse it as a hierarchy."""
     upside_down = not collector.direction_stated and is_upside_down(edges.matrix)
     matrix = edges.matrix.T.tocsr() if upside_down else edges.matrix
@@ -24,7 +21,7 @@ def review(edges: "Edges", collector: EdgeCollector, from_cells: bool) -> tuple[
     edges.notes += [remark] * bool(remark)
     faults = ["; ".join(edges.doubts)]
     if not collector.both_ways:
-        has_shape = len(edges) > 2 or len(collector) > 4  # two edges have none, unless many rows agree
+        has_shape = edges.matrix.nnz > 2 or len(collector) > 4  # two edges have none, unless many rows agree
         faults.insert(0, shape_fault(matrix, collector.direction_stated) or "" if has_shape else "")
         faults += [remark * splits_a_branch, _shared_id(collector, matrix)]
         faults += [_placeholder(edges, matrix), _list_as_root(collector.index, matrix)] if from_cells else []
@@ -117,7 +114,7 @@ def _shared_id(collector: EdgeCollector, matrix: Any) -> str:
     return ""
 
 
-def _placeholder(edges: "Edges", matrix: Any) -> str:
+def _placeholder(edges: Collected, matrix: Any) -> str:
     """A word such as `NA` may be a name, but hardly that of a root, or of nodes in several places."""
     roots = [edges.names[node] for node in np.flatnonzero(np.diff(matrix.indptr) == 0)]
     shared = [label for name, label in edges.labels.items() if name.endswith(f" > {label}")]

@@ -38,12 +38,12 @@ class Reading:
         self.flags, self.error, collector = flags, "", EdgeCollector(lengths)
         try:
             collector.notes.insert(0, read(collector))
-            self.edges = Edges(collector.finish())
+            collected = collector.finish()
         except ValueError as error:
             self.error = str(error)
             return
-        self.direction_stated = collector.direction_stated
-        self.upside_down, self.fault = review(self.edges, collector, from_cells=bool(flags))
+        self.upside_down, self.fault = review(collected, collector, from_cells=bool(flags))
+        self.edges, self.direction_stated = Edges(collected), collector.direction_stated
 
     def upright(self) -> Edges:
         return self.edges._turned() if self.upside_down else self.edges

@@ -12,7 +12,7 @@ ARVIZ_1 := arviz==1.3.0 arviz-base==1.3.1 arviz-plots==1.3.2 arviz-stats==1.3.3 
 # Users get the Triton of their PyTorch. This is the one that CI checks.
 TRITON := triton==3.7.1
 
-.PHONY: test long quick layouts demo lint docs wheel arviz triton gpu bench soak
+.PHONY: test long quick layouts demo lint docs wheel arviz triton arm gpu bench soak
 
 test: .venv/dev.installed
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not long and not soak"
@@ -53,6 +53,10 @@ triton: .venv/triton/installed
 	PYTHONPATH=.venv/triton $(BIN)/python -c "import triton"
 	PYTHONPATH=.venv/triton $(BIN)/python -m pytest -q -n 2 --dist worksteal tests/compiler/devices/test_triton.py \
 		tests/compiler/devices/test_bundles.py tests/compiler/devices/test_targets.py
+
+# The README's examples and the tests of kernels on an emulated ARM processor. It needs qemu and micromamba.
+arm: .venv/dev.installed
+	PYTHON=$(BIN)/python bash .ci/arm
 
 gpu: .venv/dev.installed
 	$(BIN)/python -c "import torch; torch.cuda.is_available() or exit('this PyTorch sees no CUDA or ROCm device')"

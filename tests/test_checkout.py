@@ -50,3 +50,17 @@ def test_make_finds_a_windows_environment_and_the_readme_does_without_it(target)
     assert work and all(command.startswith("python ") for command in commands)
     readme = (ROOT / "README.md").read_text(encoding="utf-8")
     assert [command for command in work if command not in readme] == []
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="qemu emulates single programs only on Linux")
+@pytest.mark.parametrize("lacking", ["qemu-aarch64", "micromamba"])
+def test_the_script_for_arm_names_a_missing_program_and_installs_nothing(lacking, tmp_path):
+    for name in ("cat", "dirname", "grep", "realpath", "tr"):
+        (tmp_path / name).symlink_to(shutil.which(name))
+    for name in {"qemu-aarch64", "micromamba"} - {lacking}:
+        (tmp_path / name).symlink_to(shutil.which("false"))
+    environment = {"PATH": str(tmp_path), "PYTHON": sys.executable, "ARM_FOLDER": str(tmp_path / "arm")}
+    with pytest.raises(subprocess.CalledProcessError) as failure:
+        output_of(shutil.which("bash"), ".ci/arm", env=os.environ | environment)
+    assert failure.value.stderr.startswith(f"The tests for ARM need {lacking},")
+    assert not (tmp_path / "arm").exists()

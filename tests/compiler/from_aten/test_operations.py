@@ -11,7 +11,7 @@ import torch
 from riemopt._compiler.from_aten import CompiledFunction, lower
 
 from .catalogue import ALONG_AXES, BINARY, DISTRIBUTIONS, ORDERS, OTHERS, UNARY
-from .support import assert_equal_to_autograd, compiled
+from .support import assert_equal_to_autograd, compiled, with_gradient
 
 SPECIAL = [0.0, 1.0, -1.0, math.inf, -math.inf, math.nan]
 EDGES = [*SPECIAL, 0.5, -2.5, 30.0, -30.0, 100.0, 800.0, -800.0, 1e-310, 1e200, -1e200]
@@ -60,6 +60,8 @@ def test_vector_functions_are_good_to_a_few_roundings(name):
 # Large operands take these by other code than small ones: BLAS, LAPACK, or a routine.
 BY_SIZE = ["large_products", "cholesky", "triangular", "matrix_exp", "sort", "scans", "look_ups", "extremes"]
 SOAK = pytest.mark.soak
+# What PyTorch 2.9 itself says of these.
+TOO_NEW = {"ranks": "derivative for aten::aminmax", "indices_under_vmap": "calling .item() on a Tensor"}
 
 
 @pytest.mark.parametrize(
@@ -78,6 +80,12 @@ SOAK = pytest.mark.soak
 )
 @pytest.mark.slow
 def test_each_other_operation(name, shape, dtype):
+    if name in TOO_NEW:
+        try:
+            with_gradient(OTHERS[name])([torch.ones(shape, dtype=dtype)])
+        except RuntimeError as error:
+            assert TOO_NEW[name] in str(error)
+            pytest.skip("this PyTorch cannot compute it")
     program = compiled(OTHERS[name], torch.randn(shape, dtype=dtype))
     assert_equal_to_autograd(program, OTHERS[name], torch.randn(shape, dtype=dtype))
 

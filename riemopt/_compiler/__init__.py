@@ -15,7 +15,7 @@ from .fuse import Maps, evaluate
 from .memory import UnfitTensor
 from .program import Operand, Program, Result
 from .sparse import sum_by_row
-from .triton.bundle import Bundle, Member, bundle_of
+from .triton.bundle import Bundle, Member
 
 __all__ = [
     "HAS_TRITON",
@@ -29,7 +29,6 @@ __all__ = [
     "UnfitTensor",
     "backend_for",
     "bind_constants",
-    "bundle_of",
     "evaluate",
     "kernel_for",
     "read_constants",

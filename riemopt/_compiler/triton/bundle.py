@@ -4,8 +4,10 @@ The code has a branch for each kind of member. A table on the device has an entr
 program, its kind, and then the arguments that a launch of its own would take.
 """
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -27,9 +29,14 @@ Kind = tuple[TritonKernel, bool]
 
 # An entry's first program and kind; and the tally, notes and count, which follow its tensors.
 _HEAD, _FIXED = 2, 3
+# Triton's time to compile grows faster than the number of branches.
+_MOST_KINDS = 12
 _codes = Recent(16)
-# A CUDA graph goes on using the table and notes of a bundle that it captured, and does not say when it ends.
-_captured: list[object] = []
+# A CUDA graph copies its table from the host at each replay, and does not say when it ends.
+_captured: list[Tensor] = []
+
+# A member's tensors and constants at one launch.
+Call = tuple[Sequence[Tensor], Sequence[float]]
 
 
 class Member(NamedTuple):
@@ -46,19 +53,19 @@ class Member(NamedTuple):
 
 
 class _Code:
-    """The stages for members of these kinds. They serve once `has_passed`."""
+    """The stages for members like these samples, each of another kind. They are None if they cannot serve."""
 
-    def __init__(self, kinds: Sequence[Kind]) -> None:
-        self.kinds, self.has_passed = list(kinds), False
-        self.emitters = [TritonEmitter(kernel.program, Pattern(), aligned) for kernel, aligned in kinds]
+    def __init__(self, samples: Sequence[Member]) -> None:
+        self.kinds = [sample.kind() for sample in samples]
+        self.emitters = [TritonEmitter(kernel.program, Pattern(), aligned) for kernel, aligned in self.kinds]
         firsts = [emitter.stages[0] for emitter in self.emitters]
         self.entry_size = _HEAD + max(len(stage.pointers) + len(stage.integers) for stage in firsts)
-        self.stages: list[Function] = []
-
-    def build(self, device: torch.device) -> "_Code":
-        stages = range(max(len(emitter.stages) for emitter in self.emitters))
-        self.stages = [Function(self._source(stage).as_kernel(), device) for stage in stages]
-        return self
+        device, count = samples[0].tensors[0].device, max(len(emitter.stages) for emitter in self.emitters)
+        self.stages = check.checked(
+            device,
+            lambda: [Function(self._source(stage).as_kernel(), device) for stage in range(count)],
+            lambda stages: self._compare(stages, samples),
+        )
 
     def _source(self, stage: int) -> TritonSource:
         lines = [
@@ -80,116 +87,157 @@ class _Code:
                 lines += [f"if kind == {kind}:", f"    kind{kind}({', '.join(arguments)}, program)"]
         return TritonSource("riemopt_bundle", ["table"], ["entries"], lines, tuple(callees))
 
-    def compare(self, samples: Sequence[Member]) -> None:
-        """Raise unless each kind, of which these are a member each, matches PyTorch's CPU operations."""
-        trials, members = [], []
-        for sample, emitter in zip(samples, self.emitters, strict=True):
-            trials.append(trial := check.Trial(emitter.program, Pattern(), emitter.tiling, sample.tensors))
-            members.append(sample._replace(points=trial.count, tensors=trial.tensors, tally=trial.tally))
-        bundle = Bundle(self, members, range(len(members)))
-        bundle.run([t for m in members for t in m.tensors], [c for m in members for c in m.constants])
-        for sample, trial in zip(samples, trials, strict=True):
-            trial.judge(sample.constants)
+    def _compare(self, stages: Sequence[Function], samples: Sequence[Member]) -> None:
+        """Raise unless each kind matches PyTorch's CPU operations."""
+        trials = [
+            check.Trial(emitter.program, Pattern(), emitter.tiling, sample.tensors, sample.constants)
+            for sample, emitter in zip(samples, self.emitters, strict=True)
+        ]
+        members = [
+            Member(sample.kernel, trial.count, trial.tensors, trial.constants, trial.tally)
+            for sample, trial in zip(samples, trials, strict=True)
+        ]
+        table = _Table(self, stages, members, range(len(members)))
+        launch = table.prepare([(member.tensors, member.constants) for member in members])
+        assert launch is not None
+        launch()
+        for trial in trials:
+            trial.judge()
 
 
-class Bundle:
-    """Members whose tensors keep their layout from one launch to the next, though not their addresses."""
+class _Table:
+    """The entries of members whose tensors keep their layout between launches, though not their addresses."""
 
-    def __init__(self, code: _Code, members: Sequence[Member], kinds: Sequence[int]) -> None:
+    def __init__(
+        self, code: _Code, stages: Sequence[Function], members: Sequence[Member], kinds: Sequence[int]
+    ) -> None:
         tensors = [tensor for member in members for tensor in member.tensors]
-        self.code, self._proof, self._device = code, Proof(tensors), tensors[0].device
+        self._stages, self._proof, self._device = stages, Proof(tensors), tensors[0].device
+        self._tallies = [member.tally for member in members]
         self._entries = np.zeros((len(members), code.entry_size), dtype=np.int64)
-        # For each stage, how many programs it has. Members that need more stages come first.
-        self._programs = [0] * max(len(code.emitters[kind].stages) for kind in kinds)
-        self._held: list[Tensor] = []
+        # Members that need more stages come first, so that each stage takes the first so many programs.
         order = sorted(range(len(members)), key=lambda i: -len(code.emitters[kinds[i]].stages))
+        self._programs = [0] * len(code.emitters[kinds[order[0]]].stages)
+        self._notes_size = 0
         for entry, i in zip(self._entries, order, strict=True):
-            self._enter(entry, members[i], kinds[i])
-        # Where the table takes each address and each constant; and which tensors are written, or aligned.
-        addresses: list[int] = []
-        constants: list[int] = []
-        self._written, aligned = [], []
+            self._enter(entry, members[i], kinds[i], code.emitters[kinds[i]])
+        # Where the table takes each address, constant and notes; and which tensors are written, or aligned.
+        addresses, constants, notes, aligned, written = (list[int]() for _ in range(5))
         for member, kind, row in zip(members, kinds, np.argsort(order).tolist(), strict=True):
             kernel, is_aligned = code.kinds[kind]
-            self._written += [len(addresses) + place for place in kernel.written]
+            written += [len(addresses) + place for place in kernel.written]
             aligned += [len(addresses) + place for place in kernel.vector_places or () if is_aligned]
             start = row * code.entry_size + _HEAD
             addresses += range(start, end := start + len(member.tensors))
+            notes.append(end + 1)
             constants += range(end + _FIXED, end + _FIXED + len(member.constants))
-        self._addresses, self._constants, self._aligned = (
-            np.array(places, dtype=np.int64) for places in (addresses, constants, aligned)
+        self._addresses, self._constants, self._notes, self._aligned = (
+            np.array(places, dtype=np.int64) for places in (addresses, constants, notes, aligned)
         )
-        self._written_bytes = np.array([tensors[place].nbytes for place in self._written])
-        self._sent: tuple[object, ...] = ()
-        self._table: Any = None
+        self._written, self._written_bytes = written, np.array([tensors[place].nbytes for place in written])
+        self._spare: Tensor | None = None
 
-    def _enter(self, entry: np.ndarray, member: Member, kind: int) -> None:
-        emitter, end = self.code.emitters[kind], _HEAD + len(member.tensors)
-        notes = torch.empty(member.points * emitter.notes_size, dtype=F64, device=self._device)
-        self._held += [member.tally, notes]
+    def _enter(self, entry: np.ndarray, member: Member, kind: int, emitter: TritonEmitter) -> None:
+        end = _HEAD + len(member.tensors)
         entry[:_HEAD] = self._programs[0], kind
-        entry[end : end + _FIXED] = proven_address(member.tally), proven_address(notes), member.points
+        entry[end : end + _FIXED] = (
+            proven_address(member.tally),
+            F64.itemsize * self._notes_size,
+            member.points,
+        )
+        self._notes_size += member.points * emitter.notes_size
         for stage in range(len(emitter.stages)):
             self._programs[stage] += emitter.tiling.programs(member.points)
 
-    def run(self, tensors: Sequence[Tensor], constants: Sequence[float]) -> bool:
-        """Launch on all members' tensors and constants. Does nothing, and returns False, if they misfit."""
-        is_captured, table = not has_values(tensors[0]), self._table
-        if not self._proof.covers(tensors) or (is_captured and table is None):
-            return False
-        addresses = [*map(proven_address, tensors)]
-        if (addresses, constants) != self._sent:
-            starts, entries = np.array(addresses, dtype=np.int64), self._entries.copy()
-            if (starts[self._aligned] % ALIGNMENT).any() or self._overlap(starts[self._written]):
-                return False
-            entries.put(self._addresses, starts)
-            entries.put(self._constants, np.array(constants, dtype=np.float64).view(np.int64))
-            if is_captured:
-                table = self._amended(entries)
-            else:
-                self._entries, self._sent = entries, (addresses, constants)
-                table = self._table = self._send(entries)
-        if is_captured:
-            _captured.append((self, self._table))
-        for stage, programs in zip(self.code.stages, self._programs, strict=False):
+    def prepare(self, calls: Sequence[Call]) -> Callable[[], None] | None:
+        """The launch of these calls, or None if they do not fit. It has memory of its own, on its stream."""
+        tensors = [tensor for call in calls for tensor in call[0]]
+        if not self._proof.covers(tensors):
+            return None
+        starts = np.array([*map(proven_address, tensors)], dtype=np.int64)
+        if (starts[self._aligned] % ALIGNMENT).any() or _overlaps(
+            starts[self._written], self._written_bytes
+        ).any():
+            return None
+        if (on_host := self._host_memory(tensors[0])) is None:
+            return None
+        entries, notes = on_host.numpy(), torch.empty(self._notes_size, dtype=F64, device=self._device)
+        entries[:] = self._entries.ravel()
+        entries[self._addresses] = starts
+        entries.view(np.float64)[self._constants] = [constant for call in calls for constant in call[1]]
+        entries[self._notes] += proven_address(notes)
+
+        return functools.partial(self._launch, on_host, tensors, notes)
+
+    def _launch(self, on_host: Tensor, tensors: Sequence[Tensor], notes: Tensor) -> None:
+        """It is given the notes so that they outlive the call that made them."""
+        table = on_host.to(self._device, non_blocking=True)
+        for stage, programs in zip(self._stages, self._programs, strict=False):
             stage(programs, table, len(self._entries))
         mark_written([tensors[place] for place in self._written])
-        return True
 
-    def _overlap(self, starts: np.ndarray) -> bool:
-        """Members that write the same memory must take turns."""
-        order = starts.argsort()
-        return bool((np.diff(starts[order]) < self._written_bytes[order[:-1]]).any())
-
-    def _send(self, entries: np.ndarray) -> Tensor:
-        """A copy from pinned memory waits for nothing."""
-        table = torch.from_numpy(entries.ravel())
-        return table if self._device.type == "cpu" else table.pin_memory().to(self._device, non_blocking=True)
-
-    def _amended(self, entries: np.ndarray) -> Tensor:
-        """The table for a CUDA graph, which cannot take memory on the host while it is captured."""
-        table = self._table.clone()
-        for place in np.flatnonzero(entries != self._entries).tolist():
-            table[place].fill_(int(entries.flat[place]))
-        return table
+    def _host_memory(self, like: Tensor) -> Tensor | None:
+        """Pinned, so that its copy waits for nothing. While a graph is captured, none can be had anew."""
+        if not has_values(like):
+            spare, self._spare = self._spare, None
+            _captured.extend([] if spare is None else [spare])
+            return spare
+        new = functools.partial(torch.empty, dtype=torch.int64, device="cpu", pin_memory=not like.is_cpu)
+        if self._spare is None:
+            self._spare = new(self._entries.size)
+        return new(self._entries.size)
 
 
-def bundle_of(members: Sequence[Member], earlier: Bundle | None) -> Bundle:
-    """Raises `UnfitTensor` if no code can serve. That of an `earlier` bundle serves if it has every kind."""
-    like = members[0].tensors[0]
-    for member in members:
-        member.kernel.check_fit(member.points, member.tensors)
-        if not (member.kernel.can_be_built(like) and member.tensors[0].device == like.device):
-            raise UnfitTensor("these kernels cannot be built together now")
-    samples = {member.kind(): member for member in members}
-    key = (*samples, like.device)
-    code = earlier.code if earlier and samples.keys() <= set(earlier.code.kinds) else _codes.get(key)
-    if code is None:
-        code = _Code(list(samples))
-        built = check.checked(
-            like.device, lambda: code.build(like.device), lambda c: c.compare([*samples.values()])
+def _overlaps(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Which stretches of memory begin inside another."""
+    order, found = starts.argsort(), np.zeros(len(starts), dtype=bool)
+    found[order[1:]] = starts[order[1:]] < np.maximum.accumulate((starts + sizes)[order])[:-1]
+    return found
+
+
+class Bundle:
+    """Launches the members that it was last planned for. Kinds that come later get code of their own."""
+
+    def __init__(self) -> None:
+        self._codes: dict[Kind, _Code] = {}
+        self._tables: list[tuple[list[int], _Table]] = []
+
+    def plan(self, members: Sequence[Member]) -> None:
+        """Take these members, but for those that no code can serve, or that write another's memory."""
+        fit = {i: member for i, member in enumerate(members) if _is_fit(member)}
+        written = [(i, member.tensors[place]) for i, member in fit.items() for place in member.kernel.written]
+        starts, sizes = (
+            np.array([read(t) for _, t in written]) for read in (proven_address, lambda t: t.nbytes)
         )
-        _codes.add(key, code).has_passed = built is not None
-    if not code.has_passed:
-        raise UnfitTensor("this kernel has not passed its check")
-    return Bundle(code, members, [code.kinds.index(member.kind()) for member in members])
+        for i, _ in itertools.compress(written, _overlaps(starts, sizes)):
+            fit.pop(i, None)
+        kinds = {i: member.kind() for i, member in fit.items()}
+        new = list({kind: fit[i] for i, kind in kinds.items() if kind not in self._codes}.values())
+        for start in range(0, len(new), _MOST_KINDS):
+            samples = new[start : start + _MOST_KINDS]
+            key = (*map(Member.kind, samples), samples[0].tensors[0].device)
+            code = _codes.get(key) or _codes.add(key, _Code(samples))
+            self._codes |= dict.fromkeys(code.kinds, code)
+        self._tables = []
+        for code in dict.fromkeys(self._codes[kind] for kind in kinds.values()):
+            places = [i for i, kind in kinds.items() if self._codes[kind] is code]
+            if code.stages is not None:
+                branches = [code.kinds.index(kinds[i]) for i in places]
+                self._tables.append((places, _Table(code, code.stages, [fit[i] for i in places], branches)))
+
+    def run(self, calls: Sequence[Call]) -> list[int] | None:
+        """Which calls it has made. If any no longer fits the plan, it makes none and returns None."""
+        launches = [table.prepare([calls[i] for i in places]) for places, table in self._tables]
+        if None in launches:
+            return None
+        for launch in filter(None, launches):
+            launch()
+        return [i for places, _ in self._tables for i in places]
+
+
+def _is_fit(member: Member) -> bool:
+    try:
+        member.kernel.check_fit(member.points, member.tensors)
+    except UnfitTensor:
+        return False
+    return member.kernel.can_be_built(member.tensors[0])

@@ -22,6 +22,8 @@ from .tile import Pattern, Tiling
 TRUSTED_DEVICES = ("cpu",)
 _TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 2e-3, torch.float32: 1e-4, torch.float64: 1e-9}
 
+# A smaller constant, such as the rate of a warm-up, would hide the work that it scales.
+_LEAST = 0.05
 # Of very long rows, one is enough to make up.
 _MOST_NUMBERS = 1 << 21
 
@@ -50,18 +52,26 @@ def checked(device: torch.device, build: Callable[[], Code], test: Callable[[Cod
 
 def compare(variant: Any, tensors: Sequence[Tensor], constants: Sequence[float]) -> None:
     """Raise unless `variant` matches PyTorch's CPU operations."""
-    trial = Trial(variant.program, variant.pattern, variant.tiling, tensors)
+    trial = Trial(variant.program, variant.pattern, variant.tiling, tensors, constants)
     if trial.walk is None:
-        variant.on_rows(trial.count, trial.tensors, constants, trial.tally)
+        variant.on_rows(trial.count, trial.tensors, trial.constants, trial.tally)
     else:
-        variant.on_walk(trial.walk, trial.tensors, constants)
-    trial.judge(constants)
+        variant.on_walk(trial.walk, trial.tensors, trial.constants)
+    trial.judge()
 
 
 class Trial:
-    """Made-up `tensors` and a `tally` for a kernel to run on. Of those `given`, it reads the shared ones."""
+    """Made-up `tensors`, `constants` and a `tally`. Of the tensors `given`, it reads the shared ones."""
 
-    def __init__(self, program: Program, pattern: Pattern, tiling: Tiling, given: Sequence[Tensor]) -> None:
+    def __init__(
+        self,
+        program: Program,
+        pattern: Pattern,
+        tiling: Tiling,
+        given: Sequence[Tensor],
+        constants: Sequence[float],
+    ) -> None:
+        self.constants = [math.copysign(max(abs(constant), _LEAST), constant) for constant in constants]
         self._program, widest = program, max(operand.size for operand in program.operands.values())
         # Two whole tiles and a part of one.
         self.count = count = min(2 * tiling.points + 3, max(_MOST_NUMBERS // widest, 1))
@@ -70,22 +80,31 @@ class Trial:
         self._expected = []
         for (name, operand), tensor in zip(program.operands.items(), given, strict=True):
             if operand.shared:
-                self._expected.append(tensor.detach().to("cpu", copy=True))
+                self._expected.append(
+                    (number := tensor.detach().cpu()).abs().clamp_min(_LEAST).copysign(number)
+                )
             elif any(other.index == name for other in program.operands.values()):
                 self._expected.append(torch.randperm(count, generator=generator, device="cpu"))
             else:
                 rows = count if walk is None else walk.rows(name) if operand.strided else walk.count
                 self._expected.append(_made_up(operand, rows, generator))
+        inputs = [
+            t for name, t in zip(program.operands, self._expected, strict=True) if name not in program.written
+        ]
+        for gradient in [
+            t for t in inputs if t.dim() == 2 and t.is_floating_point() and program.valid.inputs
+        ]:
+            gradient[1:2, -1] = math.nan
         self.tensors = [tensor.to(given[0].device, copy=True) for tensor in self._expected]
         self.tally = torch.zeros((), dtype=torch.int64, device=given[0].device)
 
-    def judge(self, constants: Sequence[float]) -> None:
+    def judge(self) -> None:
         """Raise unless the kernel has done to the tensors what PyTorch's CPU operations do."""
         plain, tally = UnfusedKernel(self._program), torch.zeros((), dtype=torch.int64, device="cpu")
         if self.walk is None:
-            plain(self.count, self._expected, constants, tally)
+            plain(self.count, self._expected, self.constants, tally)
         else:
-            plain.along(self.walk)(self._expected, constants)
+            plain.along(self.walk)(self._expected, self.constants)
         if int(self.tally) != int(tally):
             raise ArithmeticError(f"it finds {int(self.tally)} invalid points in place of {int(tally)}")
         for name, got, wanted in zip(self._program.operands, self.tensors, self._expected, strict=True):

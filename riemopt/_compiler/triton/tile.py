@@ -54,7 +54,9 @@ class Tiling(NamedTuple):
         points = min(power_of_two(resident // widest + 1) // 2, _THREADS) or 1
         shares = 1 if widest <= _LONGEST_UNSHARED else min(math.ceil(widest / _SHORTEST_SHARE), _MOST_SHARES)
         itemsize = max([4, *(program.operands[name].dtype.itemsize for name in read)])
-        return cls(points, shares, ALIGNMENT // itemsize if aligned else 1, resident)
+        # With no inner products, little is read twice, and a loop compiles far sooner than many blocks.
+        has_products = any(node.operation == "dot" for node in program.nodes)
+        return cls(points, shares, ALIGNMENT // itemsize if aligned else 1, resident * has_products)
 
     def programs(self, count: int) -> int:
         return -(-count // self.points) * self.shares
@@ -64,10 +66,10 @@ class Tiling(NamedTuple):
 
     def block(self, width: int) -> int:
         """How many coordinates of a row are taken at once. Sums are cheaper the fewer threads share them."""
-        if not self.is_resident(width):
-            return _LOOP_BLOCK
         narrowest = _SECTOR // 2 if width <= 2 * _SECTOR else _SECTOR * min(self.vector, 2)
         size = max(_THREADS * self.vector // self.points, narrowest, math.ceil(width / _MOST_BLOCKS))
+        if not self.is_resident(width):
+            size = max(_LOOP_BLOCK // self.points, narrowest)
         return power_of_two(min(size, width))
 
 

@@ -1,6 +1,7 @@
 """Many parameters in one launch: on a GPU if there is one, and else under Triton's interpreter."""
 
 import copy
+import itertools
 
 import pytest
 import torch
@@ -49,17 +50,7 @@ def test_a_transformer_takes_the_steps_of_torch_in_two_launches(launches, monkey
         assert launches == ["riemopt_bundle"] * 4
         others = operations_beside_kernels(ours.step, launches, monkeypatch)
     # Copies take the table to the device, and the counts of skipped rows to the host.
-    assert len(launches) == 6 and others.count("copy_") <= 3
-    assert set(others) <= {
-        "to",
-        "_to_copy",
-        "copy_",
-        "lift_fresh",
-        "pin_memory",
-        "_pin_memory",
-        "is_pinned",
-        "set_",
-    }
+    assert len(launches) == 6 and others.count("copy_") <= 2 and set(others) <= {"to", "_to_copy", "copy_"}
 
 
 def mixed(device, dtype=F64):
@@ -144,7 +135,37 @@ def test_gradients_that_come_and_go_or_move_in_memory(launches):
             params[1].grad = shifted.view_as(params[1])
 
     assert_bundle_agrees("Adam", change=change)
-    assert launches == ["riemopt_bundle"] * 3
+    # Rows that are no longer aligned are a new kind.
+    assert launches == ["riemopt_bundle"] * 4
+
+
+def test_no_kind_is_built_twice(monkeypatch, no_kernels_yet):
+    built, build = [], bundle._Code.__init__
+    monkeypatch.setattr(bundle._Code, "__init__", lambda code, some: built.extend(some) or build(code, some))
+    params = [torch.nn.Parameter(torch.zeros(2, width, device=DEVICE)) for width in (2, 3, 5, 6)]
+    opt = riemopt.RiemannianSGD(params, lr=1)
+    for pair in itertools.combinations(params, 2):
+        opt.zero_grad()
+        sum(p.sum() for p in pair).backward()
+        with riemopt.set_backend("triton"):
+            opt.step()
+    assert len(built) == 4 and all((p == -3).all() for p in params)
+
+
+def test_a_tensor_rate_and_a_learned_curvature_are_shared_too(launches):
+    def run(device):
+        torch.manual_seed(0)
+        ball = riemopt.PoincareBall(learnable=True).double()
+        points = [ball.random(4, 3, dtype=F64).detach().to(device) for _ in range(2)]
+        params = [*(riemopt.ManifoldParameter(x, ball.to(device)) for x in points), *mixed(device)[:2]]
+        return trained(optimizer("Adam", params, lr=torch.tensor(0.1, dtype=F64, device=device)), params)
+
+    with riemopt.set_backend("triton"):
+        actual = run(DEVICE)
+    assert [name for name in launches if name == "riemopt_bundle"] == launches[-3:]
+    with definition():
+        for got, wanted in zip(actual, run("cpu"), strict=True):
+            assert_same(got, wanted, 1e-12)
 
 
 def test_a_gradient_that_only_loses_its_alignment(launches):
@@ -153,7 +174,7 @@ def test_a_gradient_that_only_loses_its_alignment(launches):
         params[1].grad = torch.cat([grad.new_zeros(step), grad.flatten()])[step:].view_as(grad)
 
     assert_bundle_agrees("SGD", change=change)
-    assert launches == ["riemopt_bundle"] * 3
+    assert launches == ["riemopt_bundle"] * 5
 
 
 def test_what_cannot_share_the_launch_is_stepped_alone(launches):
@@ -177,12 +198,13 @@ def test_points_are_stabilised_after_a_shared_launch(launches, monkeypatch):
 
 def test_parameters_that_share_memory_take_turns(launches):
     memory = torch.zeros(300, device=DEVICE)
-    params = [torch.nn.Parameter(memory[:200]), torch.nn.Parameter(memory[100:])]
+    params = [torch.nn.Parameter(part) for part in (memory[:200], memory[100:], torch.zeros_like(memory))]
     for p in params:
         p.grad = torch.ones_like(p)
     with riemopt.set_backend("triton"):
         riemopt.RiemannianSGD(params, lr=1).step()
-    assert memory.tolist() == [-1] * 100 + [-2] * 100 + [-1] * 100 and "riemopt_bundle" not in launches
+    assert memory.tolist() == [-1] * 100 + [-2] * 100 + [-1] * 100
+    assert launches == ["riemopt_bundle", "riemopt_kernel"]
 
 
 def test_a_bad_gradient_is_told_by_its_own_parameter(monkeypatch):
@@ -227,17 +249,17 @@ def test_a_copy_or_loaded_state_has_its_own_table():
             assert got["step"].unique().tolist() == [6]
 
 
-def test_a_graph_being_captured_takes_nothing_from_the_host(launches, monkeypatch):
+def test_a_graph_being_captured_keeps_a_table_that_was_set_aside(launches, monkeypatch):
     monkeypatch.setattr(bundle, "_captured", [])
-    send = bundle.Bundle._send
+    tables = []
 
     def change(step, params):
-        is_captured = step == 1
-        monkeypatch.setattr(bundle, "has_values", lambda _: not is_captured)
-        monkeypatch.setattr(bundle.Bundle, "_send", None if is_captured else send)
+        monkeypatch.setattr(bundle, "has_values", lambda _: step != 1)
+        tables.extend(table.clone() for table in bundle._captured[len(tables) :])
 
     assert_bundle_agrees("Adam", change=change)
-    assert launches == ["riemopt_bundle"] * 3 and len(bundle._captured) == 1
+    assert launches == ["riemopt_bundle"] * 3
+    assert len(tables) == 1 and torch.equal(tables[0], *bundle._captured)
 
 
 def test_a_faulty_bundle_warns_once_and_gives_way(launches, monkeypatch, no_kernels_yet):

@@ -350,6 +350,19 @@ def test_a_faulty_kernel_warns_once_and_gives_way(fault, monkeypatch, no_kernels
     assert len(warned) == 1
 
 
+@pytest.mark.parametrize(
+    ("operation", "fault"),
+    [("neg", "{0}"), ("<", "({0} < {1}) | ({0} != {0})")],
+    ids=["a sign", "NaN is valid"],
+)
+def test_the_check_sees_what_the_first_step_would_not(operation, fault, monkeypatch, no_kernels_yet):
+    monkeypatch.setitem(source._TEMPLATES, operation, fault)
+    p = torch.nn.Parameter(torch.zeros(3, 4, device=DEVICE))
+    p.grad = torch.ones_like(p)
+    with riemopt.set_backend("triton"), pytest.warns(RuntimeWarning, match="a Triton kernel cannot be used"):
+        riemopt.RiemannianSGD([p], lr=0.0).step()
+
+
 def test_the_check_leaves_the_random_stream_alone(no_kernels_yet):
     x, state = torch.ones(3, 4, device=DEVICE), torch.get_rng_state()
     with riemopt.set_backend("triton"):

@@ -21,14 +21,11 @@ launches = []
 
 
 def stepper(params):
-    """A step whose gradients lie elsewhere each time, which is the most work for the host."""
     optimizer = riemopt.RiemannianAdam(params)
-    gradients = [[torch.zeros_like(p) for p in params] for _ in range(2)]
+    for p in params:
+        p.grad = torch.zeros_like(p)
 
     def step(backend="triton"):
-        gradients.reverse()
-        for p, gradient in zip(params, gradients[0], strict=True):
-            p.grad = gradient
         launches.clear()
         with riemopt.set_backend(backend):
             optimizer.step()

@@ -15,6 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from riemopt._support import devices
+
 from ._base import draw_by_rejection
 from ._supports import widened
 
@@ -138,8 +140,8 @@ class PolarAngle(RadialLaw):
 
     def propose(self, shape: torch.Size) -> tuple[Tensor, Tensor]:
         # Wood's (1994) envelope, which in u is the uniform law moved to the peak.
-        gamma = torch.distributions.Gamma(self.peak.new_tensor(self.power / 2), 1.0, validate_args=False)
-        shift = 0.5 * (gamma.sample(shape) / gamma.sample(shape)).log()
+        halves = self.peak.new_tensor(self.power / 2).expand(shape)
+        shift = 0.5 * (devices.gamma_draws(halves) / devices.gamma_draws(halves)).log()
         u = self.peak + shift
         return u, self.log_density(u) - self.log_density(self.peak) - self._log_sine(shift)
 

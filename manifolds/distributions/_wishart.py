@@ -7,8 +7,9 @@ import warnings
 
 import torch
 from torch import Tensor
-from torch.distributions import Gamma, constraints
+from torch.distributions import constraints
 
+from riemopt._support import devices
 from riemopt._support.modes import has_values
 
 from ..spd import SymmetricPositiveDefinite, require_affine_volume
@@ -53,9 +54,7 @@ class _WishartFamily(ManifoldDistribution):
     def _bartlett_factor(self, sample_shape: Shape) -> Tensor:
         """The Cholesky factor of a Wishart draw with the identity for its scale."""
         shapes = (widened(self.df).unsqueeze(-1) - self._ranks()) / 2
-        diagonal = (
-            Gamma(shapes, 0.5, validate_args=False).rsample(torch.Size(sample_shape)).sqrt().diag_embed()
-        )
+        diagonal = (2 * devices.gamma_draws(shapes.expand(*sample_shape, *shapes.shape))).sqrt().diag_embed()
         return diagonal + torch.randn_like(diagonal).tril(-1)
 
     def _square(self, root: Tensor) -> Tensor:

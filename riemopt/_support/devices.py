@@ -1,10 +1,11 @@
-"""What a device lacks, and PyTorch's linear algebra with whatever that is done on the CPU instead."""
+"""What a device lacks, and PyTorch's functions with whatever that is done on the CPU instead."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Gamma
 
 from .modes import is_eager
 from .private import private
@@ -13,7 +14,7 @@ _has_kernel = private("torch:_C._dispatch_has_kernel_for_dispatch_key", lambda *
 # The operators that came to MPS after PyTorch 2.9, or have yet to.
 _RECENT = (
     *("linalg_qr", "_linalg_eigh", "_linalg_svd", "linalg_matrix_exp"),
-    *("cholesky_inverse", "linalg_lu_solve", "_assert_async.msg"),
+    *("cholesky_inverse", "linalg_lu_solve", "_assert_async.msg", "_standard_gamma"),
 )
 # By the type of device. It is asked for now, since a compiled function could not.
 LACKING = {
@@ -69,6 +70,7 @@ cholesky_inverse = _anywhere(torch.cholesky_inverse, "cholesky_inverse")
 cholesky_ex = _anywhere(torch.linalg.cholesky_ex)
 inv_ex = _anywhere(torch.linalg.inv_ex)
 solve_triangular = _anywhere(torch.linalg.solve_triangular)
+gamma_draws = _anywhere(lambda shape: Gamma(shape, 1.0, validate_args=False).rsample(), "_standard_gamma")
 _solve_ex = _anywhere(torch.linalg.solve_ex)
 _differentiable_solve_ex = _anywhere(torch.linalg.solve_ex, "linalg_lu_solve")
 

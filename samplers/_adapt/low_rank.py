@@ -12,6 +12,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from riemopt._support import devices
+
 LARGEST_RANK = 64
 _LEADING = 48  # directions that are taken from the positions, and as many from the gradients
 _FEWEST_ROWS = 32
@@ -37,11 +39,11 @@ def low_rank_covariance(positions: Tensor, gradients: Tensor) -> LowRank | None:
     if 2 * rank >= size:
         basis = torch.eye(size, dtype=positions.dtype, device=positions.device)
     else:
-        basis = torch.linalg.qr(torch.cat([_leading(positions, rank), _leading(gradients, rank)], 1)).Q
+        basis = devices.qr(torch.cat([_leading(positions, rank), _leading(gradients, rank)], 1))[0]
     inside = [rows @ basis for rows in (positions, gradients)]
     if not all(rows.any() for rows in inside):
         return None
-    variances, axes = torch.linalg.eigh(geometric_mean(*map(_covariance, inside)))
+    variances, axes = devices.eigh(geometric_mean(*map(_covariance, inside)))
     level = variances.median()
     if 2 * rank < size:
         outside = [
@@ -65,7 +67,7 @@ def geometric_mean(positions: Tensor, gradients: Tensor) -> Tensor:
 
 
 def _spectrum(matrix: Tensor) -> tuple[Tensor, Tensor]:
-    values, vectors = torch.linalg.eigh(matrix)
+    values, vectors = devices.eigh(matrix)
     return values.clamp_min(values[-1] * 1e-14), vectors
 
 
@@ -78,5 +80,5 @@ def _covariance(rows: Tensor) -> Tensor:
 def _leading(rows: Tensor, rank: int) -> Tensor:
     """Columns that span the leading principal directions, from the smaller of the two Gram matrices."""
     if len(rows) >= rows.shape[1]:
-        return torch.linalg.eigh(rows.mT @ rows).eigenvectors[:, -rank:]
-    return rows.mT @ torch.linalg.eigh(rows @ rows.mT).eigenvectors[:, -rank:]
+        return devices.eigh(rows.mT @ rows)[1][:, -rank:]
+    return rows.mT @ devices.eigh(rows @ rows.mT)[1][:, -rank:]

@@ -17,6 +17,7 @@ from torch import distributions as td
 from torch.distributions import biject_to, constraints
 from torch.nn.functional import logsigmoid
 
+from riemopt._support import devices
 from riemopt.manifolds._formulas.geometry import wide_dtype
 
 from .._model.constraints import (
@@ -81,7 +82,7 @@ biject_to.register(_Correlations, lambda _: td.ComposeTransform([_SquaredFactor(
 def _log_gammas(concentration: Tensor, shape: tuple[int, ...]) -> Tensor:
     """A Gamma(α) variable is a Gamma(α + 1) one times a uniform one to the power 1/α."""
     wide = concentration.to(wide_dtype(concentration))
-    larger = td.Gamma(wide + 1, 1.0, validate_args=False).sample(torch.Size(shape))
+    larger = devices.gamma_draws((wide.detach() + 1).expand(*shape, *wide.shape))
     return (larger.log() + (-torch.rand_like(larger)).log1p() / wide).to(concentration.dtype)
 
 

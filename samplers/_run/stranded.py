@@ -79,20 +79,21 @@ def _weigh(method: Method, state: State, steps: Sequence[Tensor], first: int) ->
             state = (
                 method.course(state, steps, range(number, number + 1)) or method.iterate(state, steps, number)
             ).state
-            height = height + state.log_prob.double() / _BATCH
+            height = height + state.log_prob.cpu().double() / _BATCH
             squares = map(_pull, method.blocks, state.x, state.grad)
             pulls = [pull + square / _BATCH for pull, square in zip(pulls, squares, strict=True)]
-            moves = [moves[k] + (state.x[-1] - origin).real.double() ** (k + 1) / _BATCH for k in range(2)]
+            moved = (state.x[-1] - origin).real.cpu().double()
+            moves = [moves[k] + moved ** (k + 1) / _BATCH for k in range(2)]
         # A gradient shows the width of a mode across a ridge, and only the draws show its length.
         widths = [_log_width(*each) for each in zip(method.blocks, state.x, pulls, strict=True)]
         length = widths[-1]
         if isinstance(method.blocks[-1].manifold, Euclidean):
             length = (moves[1] - moves[0] ** 2).clamp_min(1e-60).log().flatten(1).sum(1) / 2
-        scores.append(torch.stack([height + sum(widths), height + sum(widths[:-1]) + length]).cpu())
+        scores.append(torch.stack([height + sum(widths), height + sum(widths[:-1]) + length]))
     masses = torch.stack(scores)
     best = masses[:, 0].mean(0).nan_to_num(-math.inf).argmax()
     shortfalls = masses.mean(0)[:, best, None] - masses.mean(0)
-    unseen = sum(_unseen_width(*each).cpu() for each in zip(method.blocks, state.x, pulls, strict=True))
+    unseen = sum(_unseen_width(*each) for each in zip(method.blocks, state.x, pulls, strict=True))
     is_stranded = (shortfalls > _NEGLIGIBLE + unseen + _error(masses[:, 0])).all(0)
     return state, torch.where(is_stranded, best, torch.arange(len(is_stranded)))
 
@@ -100,7 +101,7 @@ def _weigh(method: Method, state: State, steps: Sequence[Tensor], first: int) ->
 def _pull(block: Dynamics, x: Tensor, grad: Tensor) -> Tensor:
     """The squared gradient of each point."""
     force = block.manifold.egrad2rgrad(x, grad)
-    return tangent_inner(block.manifold, x, force, force).real.double()
+    return tangent_inner(block.manifold, x, force, force).real.cpu().double()
 
 
 def _log_width(block: Dynamics, x: Tensor, pull: Tensor) -> Tensor:

@@ -20,7 +20,7 @@ MISSING = {
     *("_linalg_svd", "_unique", "cholesky_inverse", "cholesky_solve", "frexp", "geqrf", "heaviside"),
     *("index_reduce", "linalg_eig", "linalg_householder_product", "linalg_ldl_factor_ex", "linalg_lstsq"),
     *("linalg_lu", "linalg_lu_solve", "linalg_matrix_exp", "linalg_pinv", "linalg_qr", "logspace", "mode"),
-    *("mvlgamma", "ormqr", "put_", "take", "unique_dim", "vdot"),
+    *("mvlgamma", "ormqr", "put_", "take", "unique_dim", "vdot", "_standard_gamma", "_standard_gamma_grad"),
 }
 REAL_ONLY = {"linalg_cholesky_ex", "linalg_solve_triangular", "linalg_inv_ex", "_linalg_solve_ex"}
 READS = {"_local_scalar_dense", "nonzero", "masked_select", "equal", "_linalg_check_errors"}

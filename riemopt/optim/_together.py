@@ -51,8 +51,20 @@ def step_small_ones(work: list[Work], moved: list[Any], curvatures: Container[Te
 
 
 def _stacks(steppers: list[Stepper]) -> list[list[Stepper]]:
-    count = max(_LARGEST_STACK // max(stepper.p.numel() for stepper in steppers), 1)
-    return [steppers[start : start + count] for start in range(0, len(steppers), count)]
+    count, apart = max(_LARGEST_STACK // max(stepper.p.numel() for stepper in steppers), 1), _apart(steppers)
+    return [apart[start : start + count] for start in range(0, len(apart), count)]
+
+
+def _apart(steppers: list[Stepper]) -> list[Stepper]:
+    """Without those that begin in another's memory, since a stack would write only one of their steps."""
+    if steppers[0].p.is_meta:
+        return steppers
+    end, inside = 0, set()
+    for start, place in sorted((stepper.p.data_ptr(), place) for place, stepper in enumerate(steppers)):
+        if start < end:
+            inside.add(place)
+        end = max(end, start + steppers[place].p.nbytes)
+    return [stepper for place, stepper in enumerate(steppers) if place not in inside]
 
 
 def _kind_of(stepper: Stepper, selection: Selection, gradient: Tensor) -> Hashable | None:

@@ -7,10 +7,11 @@ from typing import Any, ClassVar
 import torch
 
 from riemopt._compiler import evaluate
+from riemopt._support.devices import lacks
 from riemopt._support.modes import without_autocast
 
 from ._foreign import scaling
-from ._formulas.ball import BallGeometry
+from ._formulas.ball import BallGeometry, NarrowBallGeometry
 from ._formulas.geometry import wide_dtype
 from ._methods import midpoint, pairwise
 from ._methods.bounds import Bounds
@@ -79,9 +80,11 @@ class PoincareBall(Curvature, VectorManifold):
         return self._whole_constant().rsqrt()
 
     def _geometry(self, x: Tensor) -> BallGeometry:
-        return BallGeometry.of(self._constant_for(x), x.dtype)
+        return self._geometry_with(self._constant_for(x), x)
 
-    _geometry_with = staticmethod(BallGeometry.of)
+    @staticmethod
+    def _geometry_with(constant: float | Tensor, x: Tensor) -> BallGeometry:
+        return (NarrowBallGeometry if lacks(x, "float64") else BallGeometry).of(constant, x.dtype)
 
     def projx(self, x: Tensor, *, dim: int = -1) -> Tensor:
         """`x`, drawn back inside where it lies on or beyond the boundary."""

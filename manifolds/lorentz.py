@@ -6,12 +6,13 @@ from math import sqrt  # As in geoopt, this module's `math` is the submodule of 
 import torch
 
 from riemopt._compiler import evaluate
+from riemopt._support.devices import lacks
 from riemopt._support.modes import without_autocast
 
 from ._foreign import scaling
 from ._formulas.ball import BallGeometry, radius_limit
 from ._formulas.geometry import wide_dtype
-from ._formulas.lorentz import LorentzGeometry, space_of
+from ._formulas.lorentz import LorentzGeometry, NarrowLorentzGeometry, space_of
 from ._methods import midpoint, pairwise
 from ._methods.bounds import Bounds
 from ._methods.curvature import Curvature
@@ -62,9 +63,11 @@ class Lorentz(Curvature, VectorManifold):
         return self._constant()
 
     def _geometry(self, x: Tensor) -> LorentzGeometry:
-        return LorentzGeometry.of(self._constant_for(x), x.dtype)
+        return self._geometry_with(self._constant_for(x), x)
 
-    _geometry_with = staticmethod(LorentzGeometry.of)
+    @staticmethod
+    def _geometry_with(constant: float | Tensor, x: Tensor) -> LorentzGeometry:
+        return (NarrowLorentzGeometry if lacks(x, "float64") else LorentzGeometry).of(constant, x.dtype)
 
     def lift(self, space: Tensor, *, dim: int = -1) -> Tensor:
         """The point with these spatial coordinates. It has one coordinate more."""

@@ -18,8 +18,6 @@ from .vector import VectorGeometry
 _LEAST_MARGIN = 2.0**-53
 # Far outside any ball, and with a square that even float32 can add up.
 _HUGE = 1e15
-# In units of 1/√c.
-_LONGEST_STEP = 10.0
 
 
 def radius_limit(dtype: torch.dtype) -> float:
@@ -47,6 +45,8 @@ class BallGeometry(VectorGeometry):
     limit: Value
     step_limit: Value
 
+    # In units of 1/√c.
+    longest_step = 10.0
     conformal = True
     keeps_precision = True
     gentle_maps = ("logmap", "transp")
@@ -103,7 +103,7 @@ class BallGeometry(VectorGeometry):
         c, a, norm2 = self.c, self.margin(x), self.c * ops.dot(x, x)
         inverse = 1 / a
         half_length2 = c * ops.dot(u, u) * (inverse * inverse)
-        cut = ops.shrink_root(half_length2, _LONGEST_STEP / 2)
+        cut = ops.shrink_root(half_length2, self.longest_step / 2)
         half_length2 = half_length2 * cut * cut
         tanhc = ops.short_tanhc(half_length2)
         w, tanh2 = (cut * tanhc * inverse) * u, tanhc * tanhc * half_length2
@@ -317,6 +317,12 @@ class BallGeometry(VectorGeometry):
 
 def _oriented(distance: Value, signed: Value) -> Value:
     return ops.where(signed != 0, distance, abs(distance))
+
+
+class NarrowBallGeometry(BallGeometry):
+    """Where there is no float64, the rounding of a longer step could take it out of the ball."""
+
+    longest_step = 5.0
 
 
 @dataclass(frozen=True)

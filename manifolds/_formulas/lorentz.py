@@ -12,8 +12,6 @@ from .ball import BallGeometry, margin, step_limit
 from .geometry import saturation
 from .vector import VectorGeometry
 
-# In units of √k.
-_LONGEST_STEP = 10.0
 # `steepest` bounds one coordinate, so it leaves room for a sum over a million of them.
 _LIMITS = {
     dtype: (1 / (1 - step_limit(dtype)), saturation(dtype) / 1e3) for dtype in (torch.float32, torch.float64)
@@ -87,6 +85,8 @@ class LorentzGeometry(VectorGeometry):
     step_limit: Value
     steepest: Value
 
+    # In units of √k.
+    longest_step = 10.0
     gentle_gradients = ("projx", "expmap0", "logmap0", "dist0")
 
     @classmethod
@@ -242,7 +242,7 @@ class LorentzGeometry(VectorGeometry):
 
     def move(self, x: Value, u: Value, vectors: Sequence[Value]) -> tuple[Value, list[Value]]:
         here, length2 = self.place(x), self.square(x, u) / self.k
-        cut = ops.shrink_root(length2, _LONGEST_STEP)
+        cut = ops.shrink_root(length2, self.longest_step)
         sinhc, cosh = ops.sinhc_cosh(length2 * cut * cut)
         space = cosh * here.s + (cut * sinhc) * space_of(u)
         # A point that was put beyond the limit is not dragged back to it.
@@ -282,3 +282,9 @@ class LorentzGeometry(VectorGeometry):
 
     def dist_of_chords(self, near2: Value, far2: Value, weight: Value) -> Value:
         return 2 * ops.sqrt(self.k) * ops.asinh(ops.root(near2) * weight)
+
+
+class NarrowLorentzGeometry(LorentzGeometry):
+    """Where there is no float64. A step enlarges the rounding of its own length by exp(2·length)."""
+
+    longest_step = 2.0

@@ -19,7 +19,7 @@ Tensor = torch.Tensor
 class Curvature(SavedConstant):
     """A mixin for a manifold whose curvature is set by a constant, which is ordinary state of its module."""
 
-    # Makes the geometry for a constant and a dtype.
+    # Makes the geometry for a constant, and points like a given one.
     _geometry_with: Any
 
     def _constant(self) -> Tensor:
@@ -70,11 +70,12 @@ class Curvature(SavedConstant):
             return None
         if constant is stored and is_eager_cpu(stored) and not stored.item() > 0:
             self._check_learned(stored)
-        made_for, maps = exact.derived.get(x.dtype, (None, None))
+        kind = x.dtype if x.is_cpu else (x.dtype, x.device)
+        made_for, maps = exact.derived.get(kind, (None, None))
         if made_for is not constant:
-            geometry = self._geometry_with(constant, x.dtype)
+            geometry = self._geometry_with(constant, x)
             maps = Maps(geometry if isinstance(constant, float) else Widened(geometry))
-            exact.derived[x.dtype] = constant, maps
+            exact.derived[kind] = constant, maps
         return maps
 
     def _check_learned(self, value: Tensor) -> None:

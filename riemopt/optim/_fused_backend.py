@@ -178,9 +178,8 @@ def step_kernel(form: Form, geometry: Geometry, rule: Rule, layout: Layout, limi
 
     dtype = layout.real_dtype if geometry.keeps_precision else torch.float64
     numbers, is_moderate = len(values) + 1, rule.has_moderate_steps()
-    return RowKernel(
-        form, (key, limit.headroom), formula, numbers, geometry, layout, slots, ["grad"], dtype, is_moderate
-    )
+    name = key, limit.headroom, limit.checks_step
+    return RowKernel(form, name, formula, numbers, geometry, layout, slots, ["grad"], dtype, is_moderate)
 
 
 def run_settle(

@@ -27,6 +27,13 @@ class Slot(enum.Enum):
     FLAG = "one boolean per coordinate"
 
 
+class Move(NamedTuple):
+    """A new point, and the tangent vector that led there if the rule has one."""
+
+    point: Value
+    displacement: Value | None = None
+
+
 @dataclass(frozen=True)
 class Rule:
     """An optimiser's arithmetic, with one group's settings.
@@ -73,15 +80,15 @@ class Rule:
         """The tangent vector to move along. Replaces entries of `state`, whose `"step"` counts this one."""
         raise NotImplementedError
 
-    def move(self, geometry: Geometry, x: Value, gradient: Value, state: State, outward: Value) -> Value:
-        """The new point. Carries `state` there, and applies decoupled decay unless `outward` is None."""
+    def move(self, geometry: Geometry, x: Value, gradient: Value, state: State, outward: Value) -> Move:
+        """Carries `state` to the new point, and applies decoupled decay unless `outward` is None."""
         displacement = self.displacement(geometry, x, gradient, state)
         if outward is not None:
             displacement = displacement - (self.lr * self.weight_decay) * outward
         tangents = tangent_slots(self, geometry)
         y, carried = geometry.move(x, displacement, [state[name] for name in tangents])
         state.update(zip(tangents, carried, strict=True))
-        return y
+        return Move(y, displacement)
 
 
 def number(value: Any) -> Value:
@@ -101,6 +108,8 @@ class Limit(NamedTuple):
     size: Value
     # Whether the arithmetic is so much wider than the gradient that its square cannot overflow.
     headroom: bool
+    # Whether it is so narrow that the square of a step can, which would spoil the point.
+    checks_step: bool = False
 
 
 def gradient_limit(
@@ -112,7 +121,7 @@ def gradient_limit(
     if geometry.bounds_gradients:
         return Limit(largest, False)
     headroom = geometry.wide and dtype == torch.float32 and has_float64
-    return Limit(min((largest / point_size) ** 0.5 / 16, 1e100), headroom)
+    return Limit(min((largest / point_size) ** 0.5 / 16, 1e100), headroom, geometry.wide and not has_float64)
 
 
 def _saturate(gradient: Value, limit: Limit, ndim: int) -> Value:
@@ -130,12 +139,12 @@ def advance(
         gradient = -gradient
     if geometry.flat:
         gradient = geometry.egrad2rgrad(x, gradient)
-        valid = ops.peak(gradient, unit_ndim) < float("inf")
+        size = ops.peak(gradient, unit_ndim)
     else:
         euclidean = _saturate(gradient, limit, unit_ndim)
         gradient = geometry.egrad2rgrad(x, euclidean)
         # Measuring under the metric also catches a point that has left the ball.
-        valid = geometry.square(x, euclidean if geometry.conformal else gradient) < float("inf")
+        size = geometry.square(x, euclidean if geometry.conformal else gradient)
     if rule.max_grad_norm is not None:
         gradient = _clip(geometry, x, gradient, rule.max_grad_norm)
     outward = None if rule.weight_decay is None else geometry.outward(x)
@@ -145,7 +154,10 @@ def advance(
         gradient = ops.at_most(ops.at_least(gradient, -limit.size), limit.size)
 
     state = {**state, "step": state["step"] + 1} if rule.counts else dict(state)
-    return rule.move(geometry, x, gradient, state, outward if rule.decoupled else None), state, valid
+    y, displacement = rule.move(geometry, x, gradient, state, outward if rule.decoupled else None)
+    if limit.checks_step and displacement is not None:
+        size = size + geometry.square(x, displacement)
+    return y, state, size < float("inf")
 
 
 def _clip(geometry: Geometry, x: Value, gradient: Value, longest: Value) -> Value:

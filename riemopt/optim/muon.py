@@ -12,7 +12,7 @@ from riemopt._support.checks import check_count, check_number, check_positive
 from riemopt.manifolds._formulas.geometry import Geometry
 
 from ._base import RiemannianOptimizer, check_non_negative, check_pair, shared_settings
-from ._rule import Rule, Slot, State
+from ._rule import Move, Rule, Slot, State
 from ._spectral_step import flat_direction, matrix_geometry
 from .adam import adam_rule
 
@@ -45,13 +45,13 @@ class _MuonRule(Rule):
     def slots(self, flat: bool) -> dict[str, Slot]:
         return {"momentum_buffer": Slot.TANGENT}
 
-    def move(self, geometry: Any, x: Tensor, gradient: Tensor, state: State, outward: Any) -> Tensor:
+    def move(self, geometry: Any, x: Tensor, gradient: Tensor, state: State, outward: Any) -> Move:
         momentum = state["momentum_buffer"] = state["momentum_buffer"].lerp(gradient, 1 - self.momentum)
         update = gradient.lerp(momentum, self.momentum) if self.nesterov else momentum
         if hasattr(geometry, "descend"):
             y = geometry.descend(x, update, self.lr)
             state["momentum_buffer"] = geometry.proju(y, momentum)
-            return y
+            return Move(y)
         matrix = update.flatten(1)
         direction = flat_direction(matrix, self.coefficients, self.steps, self.eps).reshape(x.shape)
         rate = self.lr * _ADJUSTMENTS[self.adjustment](*matrix.shape)
@@ -59,8 +59,8 @@ class _MuonRule(Rule):
             y, (state["momentum_buffer"],) = geometry.move(
                 x, geometry.proju(x, -rate * direction.to(x)), [momentum]
             )
-            return y
-        return (x * (1 - self.lr * (self.weight_decay or 0))).add(direction, alpha=-rate)
+            return Move(y)
+        return Move((x * (1 - self.lr * (self.weight_decay or 0))).add(direction, alpha=-rate))
 
 
 class RiemannianMuon(RiemannianOptimizer):

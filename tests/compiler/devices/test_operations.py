@@ -1,5 +1,7 @@
 """Programs as a device without kernels runs them: their values, and how many operations they take."""
 
+import contextlib
+import math
 import statistics
 
 import pytest
@@ -13,7 +15,7 @@ from riemopt._support import devices
 from riemopt._support.dispatch import observed
 from riemopt.manifolds._foreign.library import geoopt
 from tests.compiler.test_fused_maps import METHODS, arguments, make
-from tests.optim.support import F32, F64, each_rule
+from tests.optim.support import F32, F64, each_rule, optimizer
 
 from .support import assert_map_agrees, assert_steps_agree
 
@@ -58,11 +60,22 @@ def step_of(library, rule, shape, **options):
     return step
 
 
+@pytest.fixture
+def without_float64(monkeypatch):
+    monkeypatch.setitem(devices.LACKING, "cpu", {"float64"})
+
+
 @pytest.mark.parametrize("shape", [(3, 5), (1000, 33)])
 @pytest.mark.parametrize(("rule", "options"), [("Adam", {}), ("SGD", {"momentum": 0.9})])
 def test_a_step_on_the_ball_takes_fewer_than_geoopts(rule, options, shape):
     ours, theirs = (launches(step_of(library, rule, shape, **options)) for library in (riemopt, geoopt))
     assert len(ours) < len(theirs) and "_local_scalar_dense" not in ours
+
+
+@pytest.mark.usefixtures("without_float64")
+def test_adam_takes_fewer_without_float64_too():
+    ours, theirs = (launches(step_of(library, "Adam", (3, 5))) for library in (riemopt, geoopt))
+    assert len(ours) < len(theirs)
 
 
 @pytest.mark.skipif(not HAS_TRITON, reason="Triton is not installed")
@@ -129,6 +142,63 @@ def test_each_step(rule, name, has_float64, monkeypatch):
     manifold = getattr(riemopt, name)()
     start = riemopt.ManifoldParameter(manifold.random(9, 5), manifold)
     assert_steps_agree("auto", "cpu", rule, start, "rows" if has_float64 else "dense", 3e-5)
+
+
+@pytest.mark.parametrize(("name", "longest", "tolerance"), [("PoincareBall", 5, 0.05), ("Lorentz", 2, 0.3)])
+@pytest.mark.parametrize("distance", [8, 11])
+@pytest.mark.parametrize("by_optimiser", [True, False])
+def test_a_long_step_inwards_without_float64(name, longest, tolerance, distance, by_optimiser, monkeypatch):
+    manifold, ray = getattr(riemopt, name)(), torch.nn.functional.normalize(torch.randn(200, 4, dtype=F64))
+
+    def at(r):
+        if name == "PoincareBall":
+            return math.tanh(r / 2) * ray
+        return torch.cat([torch.full_like(ray[:, :1], math.cosh(r)), math.sinh(r) * ray], 1)
+
+    x = at(distance).requires_grad_()
+    (gradient,) = torch.autograd.grad(manifold.dist0(x).sum(), x)
+    inwards = -20 * manifold.egrad2rgrad(x.detach(), gradient).float()
+    with monkeypatch.context() as patch:
+        patch.setitem(devices.LACKING, "cpu", {"float64"})
+        y = riemopt.ManifoldParameter(x.detach().float(), manifold)
+        if by_optimiser:
+            y.grad = gradient.float()
+            riemopt.RiemannianSGD([y], lr=20).step()
+        else:
+            y = manifold.retr(y, inwards)
+    assert manifold.dist(y.double(), at(distance - longest)).max() < tolerance
+
+
+@pytest.mark.parametrize("name", [*METHODS, "FixedNorm"])
+@pytest.mark.parametrize(
+    ("rule", "options", "size"), [("SGD", {"lr": 1e4}, 1e30), ("Adam", {"eps": 1e-30}, 0)]
+)
+@pytest.mark.usefixtures("without_float64")
+def test_a_step_whose_square_overflows_spoils_no_point(name, rule, options, size):
+    manifold = riemopt.FixedNorm(1) if name == "FixedNorm" else getattr(riemopt, name)()
+    start = manifold.random(2, 5)
+    p = riemopt.ManifoldParameter(start.clone(), manifold)
+    p.grad, opt = torch.randn(2, 5) * torch.tensor([[size], [1e-4]]), optimizer(rule, [p], **options)
+    with contextlib.suppress(riemopt.NonFiniteGradientError):
+        opt.step()
+    assert manifold.check_point_on_manifold(p) and all(t.isfinite().all() for t in opt.state[p].values())
+    is_held = opt.state[p]["step"] == 0
+    assert opt.skipped_rows() == is_held.sum() and torch.equal(p[is_held], start[is_held]) and not is_held[1]
+
+
+@pytest.mark.parametrize("starts", [(0, 0, 6), (0, 6, 12), (2, 0, 4, 12)])
+def test_parameters_that_share_memory_all_take_their_step(starts):
+    memory, slopes = torch.randn(18), torch.randn(len(starts), 2, 3)
+
+    def stepped(kind):
+        copy = memory.clone()
+        parameters = [torch.nn.Parameter(copy[start : start + 6].view(2, 3)) for start in starts]
+        for p, slope in zip(parameters, slopes, strict=True):
+            p.grad = slope.clone()
+        kind(parameters, lr=0.1).step()
+        return copy
+
+    torch.testing.assert_close(stepped(riemopt.RiemannianAdam), stepped(torch.optim.Adam))
 
 
 def test_choices_keep_their_ties_and_their_nans():

@@ -12,7 +12,7 @@ but plain memory. Both leave to PyTorch whatever they cannot serve. A `Bundle` r
 from .cache import HAS_TRITON, WORTH_TRACING, backend_for, kernel_for
 from .constants import bind_constants, read_constants, split_constants
 from .fuse import Maps, evaluate
-from .memory import UnfitTensor
+from .memory import UnfitTensor, overlapping
 from .program import Operand, Program, Result
 from .sparse import sum_by_row
 from .triton.bundle import Bundle, Member
@@ -31,6 +31,7 @@ __all__ = [
     "bind_constants",
     "evaluate",
     "kernel_for",
+    "overlapping",
     "read_constants",
     "split_constants",
     "sum_by_row",

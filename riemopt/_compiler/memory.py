@@ -64,6 +64,19 @@ def address(tensor: torch.Tensor) -> int:
     return tensor.data_ptr()
 
 
+def overlaps(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    """Which stretches of memory begin inside another."""
+    order, found = starts.argsort(kind="stable"), np.zeros(len(starts), dtype=bool)
+    found[order[1:]] = starts[order[1:]] < np.maximum.accumulate((starts + sizes)[order])[:-1]
+    return found
+
+
+def overlapping(tensors: Sequence[torch.Tensor]) -> np.ndarray:
+    """Which contiguous tensors begin inside another. Meta tensors have no memory to share."""
+    sizes = [0 if tensor.is_meta else tensor.nbytes for tensor in tensors]
+    return overlaps(np.array([*map(proven_address, tensors)]), np.array(sizes))
+
+
 def check_rows(
     operands: Sequence[tuple[str, torch.dtype, int, str | None]], count: int, tensors: Sequence[torch.Tensor]
 ) -> None:

@@ -1,12 +1,13 @@
 """Stepping many small parameters as one table, where each step would take hundreds of PyTorch operations."""
 
 import dataclasses
+import itertools
 from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import torch
 
-from riemopt._compiler import backend, backend_for, split_constants
+from riemopt._compiler import backend, backend_for, overlapping, split_constants
 from riemopt._params.groups import Group
 from riemopt._support.modes import is_dense, is_eager
 from riemopt._support.tensors import write_mark
@@ -51,20 +52,10 @@ def step_small_ones(work: list[Work], moved: list[Any], curvatures: Container[Te
 
 
 def _stacks(steppers: list[Stepper]) -> list[list[Stepper]]:
-    count, apart = max(_LARGEST_STACK // max(stepper.p.numel() for stepper in steppers), 1), _apart(steppers)
-    return [apart[start : start + count] for start in range(0, len(apart), count)]
-
-
-def _apart(steppers: list[Stepper]) -> list[Stepper]:
     """Without those that begin in another's memory, since a stack would write only one of their steps."""
-    if steppers[0].p.is_meta:
-        return steppers
-    end, inside = 0, set()
-    for start, place in sorted((stepper.p.data_ptr(), place) for place, stepper in enumerate(steppers)):
-        if start < end:
-            inside.add(place)
-        end = max(end, start + steppers[place].p.nbytes)
-    return [stepper for place, stepper in enumerate(steppers) if place not in inside]
+    apart = list(itertools.compress(steppers, ~overlapping([stepper.p for stepper in steppers])))
+    count = max(_LARGEST_STACK // max(stepper.p.numel() for stepper in steppers), 1)
+    return [apart[start : start + count] for start in range(0, len(apart), count)]
 
 
 def _kind_of(stepper: Stepper, selection: Selection, gradient: Tensor) -> Hashable | None:

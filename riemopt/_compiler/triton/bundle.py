@@ -15,7 +15,7 @@ from torch import Tensor
 
 from riemopt._support.modes import has_values, mark_written
 
-from ..memory import Proof, UnfitTensor, proven_address
+from ..memory import Proof, UnfitTensor, overlapping, overlaps, proven_address
 from ..recent import Recent
 from . import check
 from .emit import TritonEmitter
@@ -155,7 +155,7 @@ class _Table:
         if not self._proof.covers(tensors):
             return None
         starts = np.array([*map(proven_address, tensors)], dtype=np.int64)
-        if (starts[self._aligned] % ALIGNMENT).any() or _overlaps(
+        if (starts[self._aligned] % ALIGNMENT).any() or overlaps(
             starts[self._written], self._written_bytes
         ).any():
             return None
@@ -188,13 +188,6 @@ class _Table:
         return new(self._entries.size)
 
 
-def _overlaps(starts: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """Which stretches of memory begin inside another."""
-    order, found = starts.argsort(), np.zeros(len(starts), dtype=bool)
-    found[order[1:]] = starts[order[1:]] < np.maximum.accumulate((starts + sizes)[order])[:-1]
-    return found
-
-
 class Bundle:
     """Launches the members that it was last planned for. Kinds that come later get code of their own."""
 
@@ -206,10 +199,7 @@ class Bundle:
         """Take these members, but for those that no code can serve, or that write another's memory."""
         fit = {i: member for i, member in enumerate(members) if _is_fit(member)}
         written = [(i, member.tensors[place]) for i, member in fit.items() for place in member.kernel.written]
-        starts, sizes = (
-            np.array([read(t) for _, t in written]) for read in (proven_address, lambda t: t.nbytes)
-        )
-        for i, _ in itertools.compress(written, _overlaps(starts, sizes)):
+        for i, _ in itertools.compress(written, overlapping([tensor for _, tensor in written])):
             fit.pop(i, None)
         kinds = {i: member.kind() for i, member in fit.items()}
         new = list({kind: fit[i] for i, kind in kinds.items() if kind not in self._codes}.values())

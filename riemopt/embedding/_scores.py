@@ -82,41 +82,39 @@ def rank_edges(
     points: np.ndarray, matrix: Any, known: Any, sample: int | None, threads: int | None, progress: bool
 ) -> EmbeddingScores:
     """Score the edges of a sparse `matrix`, leaving those of `known` out of the competition."""
-    from scipy.sparse import eye_array
+    from scipy.sparse import csr_array
 
     from ._trainer.ranking import BLOCK, count_nearer, keys_between
 
     size, dim = points.shape
-    barred = matrix.astype(bool) + eye_array(size, dtype=bool, format="csr")
-    if known is not None:
-        barred = barred + known.astype(bool)
-    barred.sort_indices()
-    barred_rows = barred.indptr.astype(np.int64), barred.indices.astype(np.int32, copy=False)
-    starts = matrix.indptr.astype(np.int64)
-    degrees = np.diff(starts)
-    queries = np.flatnonzero(degrees)
+    # The padding of the last block is infinitely far from everything.
+    scales = np.pad(1 / (1 - np.square(points).sum(1)), (0, -size % BLOCK), constant_values=1)
+    blocks = np.full((len(scales) // BLOCK, dim, BLOCK), np.inf)
+    for block, start in zip(blocks, range(0, size, BLOCK), strict=True):
+        block[:, : size - start] = points[start : start + BLOCK].T
+    queries = np.flatnonzero(np.diff(matrix.indptr))
     if sample is not None and check_count("sample", sample, 1) < len(queries):
         queries = np.sort(np.random.default_rng(0).choice(queries, sample, replace=False))
-
-    # The padding of the last block is infinitely far from everything.
-    padding = -size % BLOCK
-    scales = np.pad(1 / (1 - np.square(points).sum(1)), (0, padding), constant_values=1)
-    blocks = np.pad(points, ((0, padding), (0, 0)), constant_values=np.inf)
-    blocks = blocks.reshape(-1, BLOCK, dim).transpose(0, 2, 1).copy()
-    ends = np.stack([np.repeat(np.arange(size, dtype=np.int32), degrees), matrix.indices], 1, dtype=np.int32)
-    bounds, counts = np.empty(len(ends)), np.zeros(len(ends), np.int64)
-    keys_between(points, scales, ends, bounds)
-    bounds = bounds[np.lexsort((bounds, ends[:, 0]))]
 
     def task(start: int) -> np.ndarray:
         """Summed average precision, summed rank, nodes and edges."""
         some = queries[start : start + _QUERIES_PER_TASK]
+        wanted = matrix[some].astype(bool)
+        barred = wanted + csr_array((np.ones(len(some), bool), some, np.arange(len(some) + 1)), wanted.shape)
+        if known is not None:
+            barred = barred + known[some].astype(bool)
+        barred.sort_indices()
+        barred_rows = barred.indptr.astype(np.int64), barred.indices.astype(np.int32)
+        starts = wanted.indptr.astype(np.int64)
+        ends = np.stack([some.repeat(np.diff(starts)), wanted.indices], 1, dtype=np.int32)
+        bounds, counts = np.empty(len(ends)), np.zeros(len(ends), np.int64)
+        keys_between(points, scales, ends, bounds)
+        bounds = bounds[np.lexsort((bounds, ends[:, 0]))]
         scratch = np.empty(BLOCK), np.empty(len(some), np.int64)
         count_nearer(some, points, blocks, scales, starts, bounds, *barred_rows, counts, *scratch)
         totals = np.zeros(4)
-        for node in some:
-            nearer = counts[starts[node] : starts[node + 1]].cumsum()
-            found = np.arange(1, len(nearer) + 1)
+        for between in np.split(counts, starts[1:-1]):
+            nearer, found = between.cumsum(), np.arange(1, len(between) + 1)
             totals += (found / (found + nearer)).mean(), nearer.sum() + len(nearer), 1, len(nearer)
         return totals
 

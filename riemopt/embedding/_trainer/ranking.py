@@ -40,10 +40,10 @@ def count_nearer(
     """For each of a query's sorted `bounds`, count the keys up to it and above the one before.
 
     `blocks` is `points` laid out as (block, coordinate, node). The sorted `barred` nodes of a query
-    are not counted.
+    are not counted. Both kinds of `starts` follow the order of `queries`.
     """
     for q in range(len(queries)):
-        cursors[q] = barred_starts[queries[q]]
+        cursors[q] = barred_starts[q]
     for block in range(len(blocks)):
         offset = block * BLOCK
         for q in range(len(queries)):
@@ -54,10 +54,10 @@ def count_nearer(
                 own, column = points[node, k], blocks[block, k]
                 for j in range(BLOCK):
                     keys[j] += (column[j] - own) * (column[j] - own)
-            while cursors[q] < barred_starts[node + 1] and barred[cursors[q]] < offset + BLOCK:
+            while cursors[q] < barred_starts[q + 1] and barred[cursors[q]] < offset + BLOCK:
                 keys[barred[cursors[q]] - offset] = np.inf
                 cursors[q] += 1
-            first, last = starts[node], starts[node + 1] - 1
+            first, last = starts[q], starts[q + 1] - 1
             farthest, hits, scale = bounds[last], 0, scales[offset : offset + BLOCK]
             for j in range(BLOCK):
                 keys[j] *= scale[j]

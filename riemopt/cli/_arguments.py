@@ -51,14 +51,14 @@ def _add_training(parser: argparse.ArgumentParser) -> None:
     )
     add("--check", action=_SWITCH, help="refuse EDGES that are no hierarchy, or turn them round (on)")
     add("--undirected", action="store_true", default=None, help="train on each edge in both directions")
-    add("--epochs", type=_at_least(1), metavar="N", help="passes over the edges (100 to 1,000, by size)")
+    add("--epochs", type=_at_least(1), metavar="N", help="passes over the edges (20 to 1,000, by size)")
     add("--negatives", type=_at_least(1), metavar="N", help="non-ancestors drawn for each step (50)")
     add("--lr", type=float, metavar="RATE", help="the peak learning rate (0.4 to 1.2, by size)")
     add(
         "--sharpness",
         type=float,
         metavar="B",
-        help="the loss compares exp(-B * distance) (up to 4, by --dim)",
+        help="the loss compares exp(-B * distance) (up to 8, by --dim)",
     )
     add("--seed", type=_at_least(0), metavar="N", help="a run repeats exactly on one thread (0)")
     add("--hold-out", type=float, metavar="SHARE", help="fit the is-a threshold on this share of the closure")

@@ -18,7 +18,7 @@ from ._graph.edges import MAX_EDGES, Edges
 from ._output.model_file import Snapshot, load_snapshot
 from ._readers.files import read_edges
 from ._scores import thread_count
-from ._settings import checked_settings
+from ._settings import DEFAULT_NEGATIVES, checked_settings
 from ._trained import TrainedEmbedding
 
 
@@ -33,10 +33,10 @@ class PoincareEmbedding(TrainedEmbedding):
         closure: Train on the edges from each node to all its ancestors, and not only those given. By
             default it is on, except for undirected or mostly cyclic graphs and the parts of `Edges.split`.
         undirected: Train on every edge in both directions.
-        epochs: Passes over the edges. By default 1,000 on a small graph, and 100 to 200 on a large one.
+        epochs: Passes over the edges. By default from 1,000 on a small graph to 20 on a large tree.
         negatives: Non-ancestors drawn for each step.
-        lr: The learning rate at its peak, halfway through. By default from 0.4 to 1.2, by size.
-        sharpness: The loss compares `exp(-sharpness * distance)`. By default `dim - 1`, from 1.6 to 4.
+        lr: The learning rate at its peak. By default from 0.4 to 1.2, by size.
+        sharpness: The loss compares `exp(-sharpness * distance)`. By default from 1.6 to 8, by `dim`.
         max_edges: The largest closure to build.
         seed: By default one is drawn from PyTorch's generator. A run repeats exactly on one thread.
         threads: By default `torch.get_num_threads()`. A graph gets at most one for every 2,000 nodes.
@@ -65,7 +65,7 @@ class PoincareEmbedding(TrainedEmbedding):
         closure: bool | None = None,
         undirected: bool = False,
         epochs: int | None = None,
-        negatives: int = 50,
+        negatives: int = DEFAULT_NEGATIVES,
         lr: float | None = None,
         sharpness: float | None = None,
         max_edges: int = MAX_EDGES,

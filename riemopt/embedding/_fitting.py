@@ -15,9 +15,10 @@ from riemopt._support.timer import CheckpointTimer
 from ._graph.collector import Collected
 from ._graph.edges import Edges
 from ._output.model_file import Snapshot, load_snapshot, save_snapshot
-from ._settings import Settings, full_graph, resumed_settings, sharpness_of, with_closure
+from ._settings import Settings, full_graph, resumed_settings, with_closure
 
 if TYPE_CHECKING:
+    from ._trainer.stages import Stages
     from ._trainer.training import Training
 
 _EPOCHS_TO_ADD = 200
@@ -59,15 +60,13 @@ def train(
     checkpoint: Checkpoint | None,
     resume: bool,
 ) -> Snapshot:
-    from ._trainer.training import Training, default_epochs
+    from ._trainer.stages import Stages
 
     latest = checkpoint.latest() if checkpoint and resume else None
     saved = load_snapshot(latest) if latest else None
     settings = with_seed(resumed_settings(settings, edges, saved) if saved else with_closure(settings, edges))
-    matrix = full_graph(edges, settings).matrix
-    epochs = settings["epochs"] or default_epochs(matrix)
-    training = Training(matrix, settings["dim"], settings["seed"], threads)
-    del matrix
+    training = Stages(full_graph(edges, settings).matrix, settings["dim"], settings["seed"], threads)
+    epochs = settings["epochs"] or training.default_epochs
     working_file = checkpoint.working_file(saved) if checkpoint else None
     if saved and len(saved.losses) == epochs:
         return Snapshot(settings, edges, saved.vectors, saved.losses, epochs, threshold=saved.threshold)
@@ -101,11 +100,11 @@ def place_new_nodes(model: Snapshot, edges: Edges, threads: int, progress: bool)
 
 
 def _run(
-    training: "Training", settings: Settings, first: int, epochs: int, progress: bool
+    training: "Stages | Training", settings: Settings, first: int, epochs: int, progress: bool
 ) -> Iterator[float]:
-    lr = settings["lr"] or training.default_lr
+    options = {name: settings[name] for name in ("lr", "sharpness", "negatives")}
     with tqdm(desc="training", total=epochs, initial=first, unit="epoch", disable=not progress) as bar:
-        for loss in training.run(first, epochs, lr, sharpness_of(settings), settings["negatives"]):
+        for loss in training.run(first, epochs, **options):
             bar.set_postfix(loss=f"{loss:.4f}", refresh=False)
             bar.update()
             yield loss

@@ -10,6 +10,8 @@ from ._output.model_file import Snapshot
 
 Settings = dict[str, Any]
 
+DEFAULT_NEGATIVES = 50
+
 # Far beyond any use. A slip of the keyboard would otherwise exhaust the memory.
 _MOST_DIMENSIONS = 65_536
 _MOST_NEGATIVES = 1_000_000
@@ -38,11 +40,6 @@ def checked_settings(params: dict[str, Any]) -> Settings:
 def _bounded(name: str, value: Any, most: float) -> float:
     check_number(name, value, lambda number: 0 < number <= most, f"positive and at most {most}")
     return float(value)
-
-
-def sharpness_of(settings: Settings) -> float:
-    """Few dimensions leave little room to get past a rival, and there a softer loss does better."""
-    return float(settings["sharpness"] or min(max(settings["dim"] - 1, 1.6), 4))
 
 
 def with_closure(settings: Settings, edges: Edges) -> Settings:

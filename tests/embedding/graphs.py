@@ -23,6 +23,13 @@ def tree(size, branching=3):
     return [(child, (child - 1) // branching) for child in range(1, size)]
 
 
+def hierarchy(size, second_parents=0):
+    """Each node hangs from a random earlier one, and some from two."""
+    generator = np.random.default_rng(0)
+    children = [*range(1, size), *generator.integers(2, size, second_parents).tolist()]
+    return [(child, int(generator.integers(child))) for child in children]
+
+
 def pairs(edges):
     return {(child, parent) for child, parent, _ in edges}
 

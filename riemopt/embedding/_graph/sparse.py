@@ -17,6 +17,11 @@ def csr(weights: np.ndarray, targets: np.ndarray, starts: np.ndarray) -> Any:
     return matrix
 
 
+def pattern(matrix: Any) -> Any:
+    """The edges as booleans. It shares the indices of `matrix`, which `astype` would copy."""
+    return type(matrix)((np.ones(matrix.nnz, bool), matrix.indices, matrix.indptr), matrix.shape)
+
+
 def distinct_edges(ends: np.ndarray, weights: np.ndarray, size: int) -> Any:
     """One entry for each distinct pair: its largest weight."""
     children, parents = ends.T

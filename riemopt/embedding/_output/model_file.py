@@ -15,7 +15,7 @@ from .._is_a import IsAThreshold
 
 # Version 2 added the labels, the threshold, the distances and the strains.
 _MODEL_FILE = Archive("riemopt-embedding", 2, "a model file", "; `riemopt embed` writes those")
-_STATE = ("halfway", "rivals", "strains")
+_STATE = ("halfway", "rivals", "strains", "laid_out")
 
 
 @dataclass

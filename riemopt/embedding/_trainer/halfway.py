@@ -21,6 +21,8 @@ from riemopt.manifolds._formulas.ball import margin
 
 # No node goes farther than 15 from the origin, so that it is inside the ball in float32 as well.
 LIMIT = math.tanh(15 / 4)
+# The kernel believes a |y|² up to this, since rounding leaves rows past the limit that must be drawn back.
+MOST_NORM2 = math.tanh(17 / 4) ** 2
 LONGEST_STEP = 0.5
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .halfway import LIMIT, descend, nearness, pair_step, remoteness
+from .halfway import MOST_NORM2, descend, nearness, pair_step, remoteness
 from .jit import jit
 from .negatives import draw_negatives, remember_rivals
 from .simd import blend_row, columnwise, evaluate, measure_row, prefetch_row
@@ -37,11 +37,11 @@ def measure(
     for k in range(vectors.shape[1]):
         vectors[0, k], vectors[1, k] = table[node, k], 0.0
         child2 += vectors[0, k] * vectors[0, k]
-    # Another thread may be halfway through a row, which can leave it just beyond the limit.
-    child2 = min(child2, LIMIT**2)
+    # Another thread may be halfway through a row, which can leave it outside the ball.
+    child2 = min(child2, MOST_NORM2)
     for j in range(len(members)):
         other2, work[_GAP2, j] = measure_row(table, members[j], vectors)
-        work[_OTHER2, j] = min(other2, LIMIT**2)
+        work[_OTHER2, j] = min(other2, MOST_NORM2)
     _remoteness(work, len(members), (child2,))
     return child2
 

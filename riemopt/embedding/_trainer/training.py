@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._graph.forest import spanning_forest
+from .._graph.sparse import pattern
 from .halfway import doubled, halved
 from .kernel import WORK_ROWS, visit
 from .simd import LANES, ROW_LANES
@@ -65,13 +66,18 @@ class Pace(NamedTuple):
     focus: float = 0.0
 
 
-def default_epochs(matrix: Any) -> int:
+def steps_of(matrix: Any) -> int:
+    """How many steps cover every edge once."""
+    return int(np.ceil(np.diff(matrix.indptr) / GROUP).sum())
+
+
+def default_epochs(matrix: Any, most: int = 200) -> int:
     """From 1,000 on a small graph to 100 on a large one, whose hubs get far more steps in each.
 
-    The largest get up to 200, since their many branches take longer to pass one another.
+    The largest get up to `most`, since their many branches take longer to pass one another.
     """
-    steps = np.ceil(np.diff(matrix.indptr) / GROUP).sum()
-    return int(round(max(min(4500 / steps**0.3, 1000), 100, min(steps / 5000, 200)), -1))
+    steps = steps_of(matrix)
+    return int(round(max(min(4500 / steps**0.3, 1000), 100, min(steps / 5000, most)), -1))
 
 
 def schedule(epoch: int, epochs: int, lr: float, sharpness: float, negatives: int) -> tuple[Pace, Mix]:
@@ -110,12 +116,13 @@ class Training:
     """
 
     def __init__(self, matrix: Any, dim: int, seed: int, threads: int) -> None:
-        size, transposed = matrix.shape[0], matrix.astype(bool).tocsc()
-        weights = matrix.data / matrix.data.max()
+        size, transposed = matrix.shape[0], pattern(matrix).tocsc()
+        weights = np.divide(matrix.data, matrix.data.max(), out=np.empty(matrix.nnz, np.float32))
+        weights /= weights.mean(dtype=np.float64)
         self.links = Links(
             matrix.indptr.astype(np.int64),
             matrix.indices.astype(np.int32, copy=False),
-            (weights / weights.mean()).astype(np.float32),
+            weights,
             transposed.indptr.astype(np.int64),
             transposed.indices.astype(np.int32, copy=False),
         )
@@ -147,12 +154,6 @@ class Training:
     @property
     def vectors(self) -> np.ndarray:
         return doubled(self.halfway.astype(np.float64))
-
-    @property
-    def default_lr(self) -> float:
-        """Many nodes get few epochs, and need longer steps. Few dimensions leave no room for those."""
-        moving, dim = np.count_nonzero(self.rates), self.halfway.shape[1]
-        return 0.4 if dim < 5 else float(np.clip(0.4 * (moving / 2000) ** 0.3, 0.4, 1.2))
 
     def state(self) -> dict[str, np.ndarray]:
         return {"halfway": self.halfway, "rivals": self.rivals, "strains": self.strains}
@@ -233,7 +234,14 @@ class Training:
         edges = np.diff(self.links.above_starts)[self._anchors].sum()
         return float(self.strains[self._anchors].sum(dtype=np.float64) / max(1, edges))
 
-    def run(self, first: int, epochs: int, lr: float, sharpness: float, negatives: int) -> Iterator[float]:
+    def run(
+        self, first: int, epochs: int, *, lr: float | None, sharpness: float | None, negatives: int
+    ) -> Iterator[float]:
         """The loss of each epoch from `first` on."""
+        moving, dim = np.count_nonzero(self.rates), self.halfway.shape[1]
+        # Many nodes get few epochs, and need longer steps. Few dimensions leave no room for those.
+        lr = lr or (0.4 if dim < 5 else float(np.clip(0.4 * (moving / 2000) ** 0.3, 0.4, 1.2)))
+        # Nor do they leave much to get past a rival, and there a softer loss does better.
+        sharpness = sharpness or float(min(max(dim - 1, 1.6), 4))
         for number in range(first, epochs):
             yield self.epoch(number, *schedule(number, epochs, lr, sharpness, negatives))

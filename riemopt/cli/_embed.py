@@ -4,11 +4,13 @@ import time
 from argparse import Namespace
 
 from riemopt.embedding import Edges, PoincareEmbedding, read_edges, wordnet_mammals
+from riemopt.embedding._diagnosis import LOW_MAP, diagnose
 from riemopt.embedding._fitting import Checkpoint
 from riemopt.embedding._graph.shape import is_mostly_cycles
 from riemopt.embedding._messages import counted
 from riemopt.embedding._output.model_file import load_snapshot
 from riemopt.embedding._readers.files import read_distances
+from riemopt.embedding._scores import thread_count
 from riemopt.embedding._settings import checked_settings
 
 from ._shared import Outcome, check_output, given, note, reading_options, report_edges, scores_text
@@ -57,7 +59,11 @@ def _embed_edges(
     scores = model.evaluate(sample=_MOST_PAIRS_SCORED // len(edges.names))
     result |= {"edges": len(edges), "map": scores.map, "mean_rank": scores.mean_rank}
     result |= {"scored_nodes": scores.nodes, "scored_edges": scores.edges, "notes": edges.notes}
-    return result, f"{text}\n{scores_text(scores)}"
+    result["advice"] = []
+    if scores.map < LOW_MAP:
+        note(arguments, f"MAP is {scores.map:.4f}; looking for the cause")
+        result["advice"] = diagnose(model._snapshot(), scores.map, thread_count(model.threads))
+    return result, "\n".join([text, scores_text(scores), *result["advice"]])
 
 
 def _embed_distances(arguments: Namespace, model: PoincareEmbedding) -> Outcome:

@@ -45,7 +45,7 @@ def test_a_layout_ranks_ancestors_first_with_no_training(shape, dim):
 
 
 def test_a_layout_stays_inside_the_limit_below_a_long_chain_and_around_any_core():
-    edges = Edges(tree(1200, 1) + [("knot", 5), ("knot", "elsewhere")]).closure()
+    edges = Edges([*tree(1200, 1), ("knot", 5), ("knot", "elsewhere")]).closure()
     trees = Trees(edges.matrix)
     for length in (0, LIMIT):
         halfway = np.full((len(edges.names), 9), np.nan)

@@ -6,13 +6,14 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.base import clone
 
 from riemopt import PoincareEmbedding
-from riemopt.embedding import _fitting
 from riemopt.embedding._output.export import export
 from riemopt.embedding._trainer import training as _training
 
 from .graphs import ANIMALS, pairs, tree
+from .interrupting import interrupt
 
 DATA = Path(__file__).parent / "data"
 
@@ -119,18 +120,12 @@ def test_a_link_is_followed_and_a_pipe_is_not_replaced(model, tmp_path):
 
 @pytest.mark.parametrize("stop", [3, 17, 29])
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, monkeypatch, stop):
+    model = PoincareEmbedding(closure=True, epochs=30, seed=3, threads=1)
+
     def train(**options):
-        return PoincareEmbedding(closure=True, epochs=30, seed=3, threads=1).fit(tree(80), **options)
+        return clone(model).fit(tree(80), **options)
 
-    def save_and_stop(snapshot, path, save=_fitting.save_snapshot):
-        if len(snapshot.losses) == stop:
-            save(snapshot, path)
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_fitting.CheckpointTimer, "is_due", True)
-        patch.setattr(_fitting, "save_snapshot", save_and_stop)
-        train(checkpoint=tmp_path / "m")
+    interrupt(model, tree(80), tmp_path / "m", stop)
     unbroken, epochs, epoch = train(), [], _training.Training.epoch
     monkeypatch.setattr(_training.Training, "epoch", lambda *args: epochs.append(args[1]) or epoch(*args))
     resumed = train(checkpoint=tmp_path / "m", resume=True)

@@ -2,14 +2,14 @@ import numpy as np
 import pytest
 
 from riemopt import Edges, PoincareEmbedding, score_embedding
-from riemopt.embedding import _fitting
 from riemopt.embedding._trainer import stages
 from riemopt.embedding._trainer.halfway import LIMIT, doubled
-from riemopt.embedding._trainer.stages import Plan
+from riemopt.embedding._trainer.stages import Plan, Stages
 from riemopt.embedding._trainer.training import Mix, Pace, Training, default_epochs
 from riemopt.embedding._trainer.trees import Trees
 
 from .graphs import hierarchy, tree
+from .interrupting import interrupt
 
 
 @pytest.mark.parametrize("kind", ["closed", "direct", "split", "undirected", "cyclic"])
@@ -24,6 +24,23 @@ def test_trees_hang_from_the_core_as_defined(kind):
     assert trees.tangled.tolist() == tangled and core >= set(tangled)
     assert all(above[node] <= core for node in core)
     assert Plan(matrix, 10).is_staged == (kind not in ("direct", "undirected"))
+
+
+def test_a_core_node_is_visited_for_the_nodes_that_hang_from_it():
+    knot = [("knot", 1), ("knot", 2), ("stem", "knot"), *((f"leaf {i}", "stem") for i in range(500))]
+    edges = Edges([*tree(3000), *knot]).closure()
+    trees, core = Trees(edges.matrix), Stages(edges.matrix, 10, seed=0, threads=1)._core
+    stem, knot = np.searchsorted(trees.core, [edges.names.index("stem"), edges.names.index("knot")])
+    carried = trees.carried()
+    assert (carried[stem], carried[knot], carried.sum()) == (500, 0, len(edges.names) - len(trees.core))
+    core.strains[:] = 1
+    visits = np.bincount(core._order(np.random.default_rng(0), 0.5), minlength=len(carried))
+    assert visits[stem] > 100 and visits[knot] <= 1
+
+
+def test_a_graph_that_crowds_its_dimensions_has_no_stages():
+    matrix = Edges(hierarchy(10_000, second_parents=400)).closure().matrix
+    assert [Plan(matrix, dim).is_staged for dim in (4, 5, 6, 1000)] == [False, False, True, True]
 
 
 SHAPES = {
@@ -81,33 +98,25 @@ def test_a_deep_tree_keeps_its_root_at_the_centre():
     assert np.linalg.norm(model.transform(0)) < 0.01 and model.score() > 0.99
 
 
-def interrupted(edges, path, stop, monkeypatch):
-    def save_and_stop(snapshot, path, save=_fitting.save_snapshot):
-        if len(snapshot.losses) == stop:
-            save(snapshot, path)
-            raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(_fitting.CheckpointTimer, "is_due", True)
-        patch.setattr(_fitting, "save_snapshot", save_and_stop)
-        PoincareEmbedding(epochs=12, seed=3, threads=1).fit(edges, checkpoint=path)
+def short():
+    return PoincareEmbedding(epochs=12, seed=3, threads=1)
 
 
 @pytest.mark.parametrize(("second_parents", "stop"), [(0, 4), (30, 2), (30, 6), (30, 9)])
 @pytest.mark.slow
-def test_a_run_resumes_exactly_in_any_stage(second_parents, stop, tmp_path, monkeypatch):
+def test_a_run_resumes_exactly_in_any_stage(second_parents, stop, tmp_path):
     edges = hierarchy(2500, second_parents)
-    interrupted(edges, tmp_path / "m", stop, monkeypatch)
+    interrupt(short(), edges, tmp_path / "m", stop)
     resumed = PoincareEmbedding(threads=1).fit(edges, checkpoint=tmp_path / "m", resume=True)
-    unbroken = PoincareEmbedding(epochs=12, seed=3, threads=1).fit(edges)
+    unbroken = short().fit(edges)
     assert np.array_equal(resumed.vectors_, unbroken.vectors_) and resumed.loss_curve_ == unbroken.loss_curve_
 
 
 @pytest.mark.parametrize(("stop", "epochs"), [(5, 8), (9, 30)])
 @pytest.mark.slow
-def test_trees_are_laid_out_when_a_resume_changes_the_epochs(stop, epochs, tmp_path, monkeypatch):
+def test_trees_are_laid_out_when_a_resume_changes_the_epochs(stop, epochs, tmp_path):
     edges = hierarchy(2500, second_parents=30)
-    interrupted(edges, tmp_path / "m", stop, monkeypatch)
+    interrupt(short(), edges, tmp_path / "m", stop)
     assert PoincareEmbedding(epochs=epochs).fit(edges, checkpoint=tmp_path / "m", resume=True).score() > 0.95
 
 
@@ -117,7 +126,7 @@ def test_a_checkpoint_with_no_stages_ends_as_it_was_planned(tmp_path, monkeypatc
     edges = hierarchy(2500)
     with monkeypatch.context() as patch:
         patch.setattr(stages, "_LEAST_NODES", 10**9)
-        interrupted(edges, tmp_path / "m", 3, monkeypatch)
-        unbroken = PoincareEmbedding(epochs=12, seed=3, threads=1).fit(edges)
+        interrupt(short(), edges, tmp_path / "m", 3)
+        unbroken = short().fit(edges)
     resumed = PoincareEmbedding(threads=1).fit(edges, checkpoint=tmp_path / "m", resume=True)
     assert np.array_equal(resumed.vectors_, unbroken.vectors_)

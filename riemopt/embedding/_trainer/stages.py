@@ -17,6 +17,8 @@ _LEAST_NODES = 2000
 _MENDING = 0.2
 _MOST_PASSES = 600
 _RATE = 0.4
+# This share of the visits to a core is even, or a few huge trees would take them all.
+_EVEN_SHARE = 0.2
 
 
 class Plan:
@@ -31,7 +33,9 @@ class Plan:
     def __init__(self, matrix: Any, dim: int) -> None:
         self.trees = Trees(matrix)
         nodes = self.trees.core
-        self.is_staged = dim >= _LEAST_DIMENSIONS and matrix.shape[0] > max(2 * len(nodes), _LEAST_NODES)
+        # Where tangled nodes crowd too few dimensions, a core that is trained alone leaves trees no room.
+        has_room = dim >= _LEAST_DIMENSIONS and len(self.trees.tangled) <= 8 * 2**dim
+        self.is_staged = has_room and matrix.shape[0] > max(2 * len(nodes), _LEAST_NODES)
         self.core, self.passes, self.epochs = None, 0, default_epochs(matrix)
         if self.is_staged:
             self.epochs = round(_MENDING * default_epochs(matrix, most=100))
@@ -53,6 +57,10 @@ class Stages:
         self._trees = plan.trees if plan.is_staged else None
         self._core = None if plan.core is None else Training(plan.core, dim, seed, threads)
         self._laid_out = False
+        if self._core:
+            # A node's faults pass to all that hang from it, which counts most where not all can be mended.
+            loads = 1 + plan.trees.carried()
+            self._core.attention[:] = _EVEN_SHARE + (1 - _EVEN_SHARE) * loads / loads.mean()
 
     @property
     def vectors(self) -> np.ndarray:

@@ -139,6 +139,8 @@ class Training:
         # A hub is stepped once for each descendant, and would shake its branch apart at the full rate.
         self.rates[:] = (1 + np.diff(transposed.indptr)) ** -0.7
         self.strains = np.full(size, _UNVISITED, np.float32)
+        # Visits are also in proportion to this.
+        self.attention = np.ones(size, np.float32)
         self._anchors = np.flatnonzero(np.diff(matrix.indptr))
         self._newcomers: np.ndarray | None = None
 
@@ -192,7 +194,7 @@ class Training:
         strains = self.strains[self._anchors].astype(np.float64)
         if strains.min() < 0 or not 0 < strains.mean() < math.inf:
             return self._anchors
-        shares = (strains + _LEAST_STRAIN * strains.mean()) ** focus
+        shares = (strains + _LEAST_STRAIN * strains.mean()) ** focus * self.attention[self._anchors]
         steps = np.ceil(np.diff(self.links.above_starts)[self._anchors] / GROUP)
         visits = shares * (steps.sum() / (steps * shares).sum())
         return self._anchors.repeat((visits + generator.random(len(visits))).astype(np.int64))

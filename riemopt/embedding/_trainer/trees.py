@@ -78,6 +78,13 @@ class Trees:
         self.core = np.flatnonzero(in_core[:-1])
         self._levels = [level[~in_core[level]] for level in levels]
 
+    def carried(self) -> np.ndarray:
+        """For each node of the core, how many hang from it."""
+        counts = np.zeros(len(self._sizes))
+        for level in self._levels:
+            np.add.at(counts, self._parents[level], self._sizes[level])
+        return counts[self.core]
+
     def lay_out(self, halfway: np.ndarray, generator: np.random.Generator) -> None:
         """Fill in the halfway points of the trees, given those of the core."""
         size, dim = halfway.shape

@@ -8,7 +8,7 @@ from ._graph.sparse import pattern
 from ._messages import counted
 from ._output.model_file import Snapshot
 from ._scores import rank_edges
-from ._settings import DEFAULT_NEGATIVES, full_graph
+from ._settings import DEFAULT_NEGATIVES, Settings, full_graph
 
 LOW_MAP = 0.98
 # A trial is kept to some seconds.
@@ -30,7 +30,7 @@ def diagnose(model: Snapshot, score: float, threads: int) -> list[str]:
 
     settings, dim = model.settings, model.settings["dim"]
     matrix = full_graph(model.edges, settings).matrix
-    plan = Plan(matrix, dim)
+    plan = Plan(matrix, dim, is_closure=settings["closure"])
     remarks = []
     if model.epochs < plan.epochs:
         remarks.append(f"It had {counted(model.epochs, 'epoch')}, and the default here is {plan.epochs:,}.")
@@ -43,13 +43,13 @@ def diagnose(model: Snapshot, score: float, threads: int) -> list[str]:
     part = matrix if is_whole else _hard_part(matrix, plan.trees.tangled)
     if part is None:
         return remarks
-    narrow = _trial(part, dim, settings["seed"], threads) if remarks or not is_whole else score
+    narrow = _trial(part, dim, settings, threads) if remarks or not is_whole else score
     if remarks and 1 - narrow < (1 - score) / 2:
         return [*remarks, f"The default settings reach MAP {narrow:.4f} in the same {dim} dimensions."]
     more = max(2 * dim, 10)
-    wide = _trial(part, more, settings["seed"], threads)
+    wide = _trial(part, more, settings, threads)
     if wide - narrow < max(_LEAST_GAIN, (1 - narrow) / 2):
-        return remarks
+        return []
     tried = "the graph" if is_whole else f"a part of {part.shape[0]:,} nodes"
     evidence = f"{tried} reaches MAP {narrow:.4f} in {dim} dimensions and {wide:.4f} in {more}"
     return [
@@ -70,10 +70,10 @@ def _hard_part(matrix: Any, tangled: np.ndarray) -> Any:
     return None
 
 
-def _trial(matrix: Any, dim: int, seed: int, threads: int) -> float:
+def _trial(matrix: Any, dim: int, settings: Settings, threads: int) -> float:
     from ._trainer.stages import Stages
 
-    stages = Stages(matrix, dim, seed, threads)
+    stages = Stages(matrix, dim, settings["seed"], threads, is_closure=settings["closure"])
     for _ in stages.run(0, stages.default_epochs, **_DEFAULTS):
         pass
     return rank_edges(stages.vectors, matrix, None, _MOST_SCORED, threads, progress=False).map

@@ -65,7 +65,8 @@ def train(
     latest = checkpoint.latest() if checkpoint and resume else None
     saved = load_snapshot(latest) if latest else None
     settings = with_seed(resumed_settings(settings, edges, saved) if saved else with_closure(settings, edges))
-    training = Stages(full_graph(edges, settings).matrix, settings["dim"], settings["seed"], threads)
+    options = settings["dim"], settings["seed"], threads
+    training = Stages(full_graph(edges, settings).matrix, *options, is_closure=settings["closure"])
     epochs = settings["epochs"] or training.default_epochs
     working_file = checkpoint.working_file(saved) if checkpoint else None
     if saved and len(saved.losses) == epochs:

@@ -19,6 +19,8 @@ _CHILDREN_SAMPLED = 5000
 _PAIRS_SAMPLED = 30_000
 # As in Ganea and others (2018), each true pair has five false ones for each of its two ends.
 _FALSE_PAIRS = 5
+# An ancestor that was trained on is within reach, so its margin is 0 or more but for rounding.
+_BELOW_TRAINED = -1e-6
 _ALLOWANCES = (0.0, 0.1, 0.2, 0.3, 0.4)
 
 
@@ -64,7 +66,11 @@ class Hierarchy:
         return others[order], scores[order]
 
     def fit_threshold(self, held_out: Any = None) -> IsAThreshold:
-        """The threshold with the best F1 on the edges of `held_out`, or else on all that the edges imply."""
+        """The threshold with the best F1 on the edges of `held_out`, or else on all that the edges imply.
+
+        The latter never denies an edge that was trained on. F1 alone would, where direct parents are few
+        among the ancestors.
+        """
         generator = np.random.default_rng(0)
         known = self.matrix if held_out is None else self.matrix + held_out
         candidates = np.flatnonzero(np.diff((known if held_out is None else held_out).indptr))
@@ -80,7 +86,8 @@ class Hierarchy:
         rows, parents = np.r_[true, false].T
         margins, radii = self._margins(nodes[rows], parents), self._radii(parents)
         is_true = np.arange(len(rows)) < len(true)
-        cuts = {allowance: best_cut(margins + allowance * radii, is_true) for allowance in _ALLOWANCES}
+        highest = _BELOW_TRAINED if held_out is None else np.inf
+        cuts = {share: best_cut(margins + share * radii, is_true, highest) for share in _ALLOWANCES}
         allowance = max(cuts, key=lambda allowance: cuts[allowance][1])
         return IsAThreshold(cuts[allowance][0], allowance, cuts[allowance][1], held_out is not None)
 
@@ -98,10 +105,10 @@ class Hierarchy:
         return PoincareBall().dist(*(torch.from_numpy(self.points[ends]) for ends in (first, second))).numpy()
 
 
-def best_cut(scores: np.ndarray, is_true: np.ndarray) -> tuple[float, float]:
-    """The threshold that gives the best F1, midway between two scores, and that F1."""
+def best_cut(scores: np.ndarray, is_true: np.ndarray, highest: float = np.inf) -> tuple[float, float]:
+    """The threshold up to `highest` that gives the best F1, midway between two scores, and that F1."""
     order = np.argsort(-scores, kind="stable")
-    falling = np.r_[scores[order], scores.min() - 1]
+    falling = np.r_[scores[order], min(scores.min(), highest) - 1]
     f1 = 2 * is_true[order].cumsum() / (np.arange(1, len(scores) + 1) + is_true.sum())
-    best = np.where(falling[:-1] > falling[1:], f1, -1).argmax()
-    return float(falling[best : best + 2].mean()), float(f1[best])
+    best = np.where(np.minimum(falling[:-1], highest) > falling[1:], f1, -1).argmax()
+    return float(min(falling[best : best + 2].mean(), highest)), float(f1[best])

@@ -43,6 +43,7 @@ def test_poor_training_is_not_blamed_on_dimensions(settings, cause, dim):
 @pytest.mark.slow
 def test_a_graph_that_no_dimensions_can_fit_gets_no_advice():
     assert advice([(i, (i + 1) % 9) for i in range(9)]) == ""
+    assert advice([(i, (i + 1) % 9) for i in range(9)], negatives=60) == ""
 
 
 @pytest.mark.slow

@@ -130,3 +130,18 @@ def test_a_checkpoint_with_no_stages_ends_as_it_was_planned(tmp_path, monkeypatc
         unbroken = short().fit(edges)
     resumed = PoincareEmbedding(threads=1).fit(edges, checkpoint=tmp_path / "m", resume=True)
     assert np.array_equal(resumed.vectors_, unbroken.vectors_)
+
+
+def test_edges_with_some_held_out_are_trained_as_one(monkeypatch):
+    monkeypatch.setattr(Trees, "lay_out", lambda *_: pytest.fail("a part of a closure was laid out"))
+    train, *_ = Edges(tree(2500)).closure().split(0.003, seed=0)
+    assert Plan(train.matrix, 10).is_staged
+    assert len(PoincareEmbedding(epochs=2, seed=0).fit(train).loss_curve_) == 2
+
+
+@pytest.mark.slow
+def test_a_deep_tree_denies_none_of_its_edges():
+    edges = [(f"n{i}", f"n{i - 1}") for i in range(1, 250)]
+    edges += [(f"leaf{i}.{j}", f"n{i}") for i in range(250) for j in range(8)]
+    model = PoincareEmbedding(seed=0).fit(edges)
+    assert (model.is_a(*map(list, zip(*edges, strict=True))) > 0).all() and model.threshold().f1 > 0.95

@@ -22,7 +22,7 @@ _EVEN_SHARE = 0.2
 
 
 class Plan:
-    """How a graph is trained: in stages if it is large and mostly trees, and otherwise as one.
+    """How a graph is trained: in stages if it is a large closure and mostly trees, and otherwise as one.
 
     Attributes:
         core: The edges of the core, if that has a stage. It then gets the first half of the epochs.
@@ -30,12 +30,13 @@ class Plan:
         epochs: Their default number.
     """
 
-    def __init__(self, matrix: Any, dim: int) -> None:
+    def __init__(self, matrix: Any, dim: int, *, is_closure: bool = True) -> None:
         self.trees = Trees(matrix)
         nodes = self.trees.core
         # Where tangled nodes crowd too few dimensions, a core that is trained alone leaves trees no room.
         has_room = dim >= _LEAST_DIMENSIONS and len(self.trees.tangled) <= 8 * 2**dim
-        self.is_staged = has_room and matrix.shape[0] > max(2 * len(nodes), _LEAST_NODES)
+        # A layout takes each missing edge for a false one, which predicts held-out edges worse.
+        self.is_staged = is_closure and has_room and matrix.shape[0] > max(2 * len(nodes), _LEAST_NODES)
         self.core, self.passes, self.epochs = None, 0, default_epochs(matrix)
         if self.is_staged:
             self.epochs = round(_MENDING * default_epochs(matrix, most=100))
@@ -50,8 +51,8 @@ class Plan:
 class Stages:
     """Follows the `Plan` of a graph. As in `Training`, a resumed run repeats an unbroken one."""
 
-    def __init__(self, matrix: Any, dim: int, seed: int, threads: int) -> None:
-        plan = Plan(matrix, dim)
+    def __init__(self, matrix: Any, dim: int, seed: int, threads: int, *, is_closure: bool = True) -> None:
+        plan = Plan(matrix, dim, is_closure=is_closure)
         self.whole = Training(matrix, dim, seed, threads)
         self.default_epochs, self._passes = plan.epochs, plan.passes
         self._trees = plan.trees if plan.is_staged else None
